@@ -1,0 +1,1 @@
+"""Train one language model on volunteers' GPUs. Every submodule is private: see docs/reference.md."""

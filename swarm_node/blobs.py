@@ -1,0 +1,43 @@
+"""Names for files by their content, made so that each chunk can be checked by itself."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+CHUNK_BYTES = 256 * 1024
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Blob(BaseModel):
+    """A file: the SHA-256 of its chunks' SHA-256 digests, and its length."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    digest: Digest
+    size: int = Field(ge=0, le=1 << 40)
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.size // CHUNK_BYTES)
+
+
+def sha256(data: bytes | bytearray | memoryview) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def index_of(chunks: Iterable[bytes | memoryview]) -> bytes:
+    """The chunks' digests, joined."""
+    return b"".join(map(sha256, chunks))
+
+
+def index_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return index_of(iter(lambda: file.read(CHUNK_BYTES), b""))
+
+
+def describe_file(path: Path) -> Blob:
+    return Blob(digest=sha256(index_file(path)).hex(), size=path.stat().st_size)

@@ -1,0 +1,1 @@
+"""The validated run: what the organiser writes, and what peers are given."""

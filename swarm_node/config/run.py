@@ -1,0 +1,57 @@
+"""The run: a config with everything resolved that a peer needs. The organiser signs it, and its hash is its id."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from swarm_node.blobs import Blob
+from swarm_node.config.schema import RunConfig, Section
+
+# A bare name, so that a run cannot point at a path on a volunteer's machine.
+FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,120}$")]
+
+
+class StageSpec(Section):
+    blocks: tuple[int, int]
+    cost: float = Field(gt=0, description="Floating-point operations a token, forward and backward.")
+    layout: list[tuple[str, list[int]]] = Field(description="Trained tensors, in the order of the flat vector.")
+    weight_files: list[FileName] = Field([], description="The pretrained files that hold this stage.")
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.layout)
+
+
+class ModelSpec(Section):
+    config: dict[str, Any]
+    width: int = Field(ge=1, description="Elements a token at a stage boundary.")
+    vocab_size: int = Field(ge=1)
+    stages: list[StageSpec] = Field(min_length=1)
+    files: dict[FileName, Blob] = Field({}, description="Pretrained weights that come through the swarm.")
+
+
+class Shard(Section):
+    blob: Blob
+    sequences: int = Field(ge=1)
+
+
+class DataSpec(Section):
+    """A shard is `sequences` rows of `sequence_length + 1` little-endian tokens."""
+
+    token_bytes: Literal[1, 2, 4]
+    train: list[Shard] = Field(min_length=1)
+    validation: list[Shard]
+    tokenizer: dict[FileName, Blob]
+    url: str | None = Field(None, description="Where shards lie, named by digest, if not in the swarm.")
+
+
+class Run(Section):
+    format: Literal[1] = 1
+    config: RunConfig
+    model: ModelSpec
+    data: DataSpec
+
+    @property
+    def boundaries(self) -> list[int]:
+        return [0, *(stage.blocks[1] for stage in self.model.stages)]

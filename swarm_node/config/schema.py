@@ -1,0 +1,84 @@
+"""The organiser's config. Every key has a default, and the defaults together are the demo."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+TensorCodec = Literal["fp32", "bf16", "fp16", "uint16", "uint8", "uint4"]
+DeltaCodec = Literal["fp32", "bf16", "fp16", "uint16", "uint8", "uint4", "uint2"]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class LoraConfig(Section):
+    rank: int = Field(16, ge=1)
+    alpha: float = Field(32, gt=0)
+    targets: list[str] | None = Field(None, description="Module names; by default every linear layer of the blocks.")
+
+
+class ModelConfig(Section):
+    pretrained: str | None = Field(None, description="A hub name or a folder, instead of `config`.")
+    revision: str | None = Field(None, description="A hub branch, tag or commit; the run pins the commit.")
+    config: dict[str, Any] | None = Field(None, description="A transformers config; by default a small Llama.")
+    stages: int = Field(2, ge=1, le=256)
+    lora: LoraConfig | None = None
+
+
+class DataConfig(Section):
+    files: list[str] = Field([], description="Paths, globs or URLs; by default text that comes with Python.")
+    tokenizer: str | None = Field(None, description="`bytes`, a hub name or a folder; else the pretrained model's.")
+    sequence_length: int = Field(64, ge=2, le=1 << 20)
+    validation_fraction: float = Field(0.1, ge=0, lt=1)
+
+
+class TrainingConfig(Section):
+    total_tokens: int = Field(600_000, ge=1, lt=1 << 60)
+    microbatch_size: int = Field(6, ge=1, le=1 << 16)
+    microbatches_per_step: int = Field(2, ge=1)
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    lr: float = Field(3e-3, gt=0)
+    beta1: float = Field(0.7, ge=0, lt=1)
+    beta2: float = Field(0.95, ge=0, lt=1)
+    weight_decay: float = Field(0.1, ge=0)
+    warmup_fraction: float = Field(0.03, ge=0, le=1)
+    final_lr_fraction: float = Field(0.05, ge=0, le=1)
+    clip_norm: float = Field(1.0, ge=0, description="For each stage; 0 turns clipping off.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    in_flight: int | None = Field(None, ge=1, le=64, description="By default set from the measured round trip.")
+    predict_weights: bool = True
+    min_peers: int = Field(1, ge=1)
+
+
+class DilocoConfig(Section):
+    tokens_per_round: int = Field(38_400, ge=1)
+    min_steps: int = Field(5, ge=0, description="A round lasts until the median replica has taken this many steps.")
+    outer_lr: float = Field(0.8, gt=0)
+    outer_momentum: float = Field(0.5, ge=0, lt=1)
+
+
+class CompressionConfig(Section):
+    activations: TensorCodec = "uint8"
+    gradients: TensorCodec = "uint8"
+    deltas: DeltaCodec = "uint8"
+
+
+class CheckpointConfig(Section):
+    keep: int = Field(3, ge=1, le=1000)
+
+
+class RunConfig(Section):
+    name: str = Field("demo", min_length=1, max_length=100)
+    seed: int = Field(0, ge=0, lt=1 << 63)
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    training: TrainingConfig = TrainingConfig()
+    diloco: DilocoConfig = DilocoConfig()
+    compression: CompressionConfig = CompressionConfig()
+    checkpoints: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def microbatch_tokens(self) -> int:
+        return self.training.microbatch_size * self.data.sequence_length
