@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from swarm_node.blobs import Blob
 from swarm_node.config.schema import RunConfig, Section
@@ -17,10 +17,28 @@ class StageSpec(Section):
     cost: float = Field(gt=0, description="Floating-point operations a token, forward and backward.")
     layout: list[tuple[str, list[int]]] = Field(description="Trained tensors, in the order of the flat vector.")
     weight_files: list[FileName] = Field([], description="The pretrained files that hold this stage.")
+    frozen: int = Field(0, ge=0, description="Stored elements that are not trained, such as a LoRA run's base.")
+    activations: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = Field(
+        {}, description="Bytes that a microbatch keeps for its backward pass: in all blocks, and in the largest."
+    )
 
     @property
     def size(self) -> int:
         return sum(math.prod(shape) for _, shape in self.layout)
+
+
+class Anatomy(Section):
+    """Where a family keeps its parts, by module name."""
+
+    blocks: str = "model.layers"
+    before: list[str] = Field(["model.embed_tokens"], description="Modules with weights that run before the blocks.")
+    after: list[str] = ["model.norm", "lm_head"]
+    block_outputs: int = Field(0, ge=0, le=16, description="Length of the tuple that a block returns; 0 for a tensor.")
+
+
+class HubSource(Section):
+    repo: str = Field(pattern=r"^\w[\w.-]{0,95}(/\w[\w.-]{0,95})?$")
+    revision: str = Field(pattern=r"^[0-9a-f]{40}$")
 
 
 class ModelSpec(Section):
@@ -29,6 +47,10 @@ class ModelSpec(Section):
     vocab_size: int = Field(ge=1)
     stages: list[StageSpec] = Field(min_length=1)
     files: dict[FileName, Blob] = Field({}, description="Pretrained weights that come through the swarm.")
+    hub: HubSource | None = Field(None, description="Where peers download pretrained weights, if not from the swarm.")
+    anatomy: Anatomy = Anatomy()
+    tied: list[tuple[str, str]] = Field([], description="Pairs of weights that the pretrained files store once.")
+    dropout: bool = False
 
 
 class Shard(Section):

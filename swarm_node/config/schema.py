@@ -25,10 +25,13 @@ class ModelConfig(Section):
     config: dict[str, Any] | None = Field(None, description="A transformers config; by default a small Llama.")
     stages: int = Field(2, ge=1, le=256)
     lora: LoraConfig | None = None
+    dropout: bool = Field(False, description="Train with the model's dropout. A rate in `config` also turns it on.")
 
 
 class DataConfig(Section):
     files: list[str] = Field([], description="Paths, globs or URLs; by default text that comes with Python.")
+    text_field: str = Field("text", min_length=1, description="The field or column that holds a document.")
+    prepared: str | None = Field(None, description="A URL or folder written by `swarm-node prepare`, to train on.")
     tokenizer: str | None = Field(None, description="`bytes`, a hub name or a folder; else the pretrained model's.")
     sequence_length: int = Field(64, ge=2, le=1 << 20)
     validation_fraction: float = Field(0.1, ge=0, lt=1)
