@@ -1,0 +1,36 @@
+"""Read rows of tokens from a shard."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from swarm_node.config.run import Run
+from swarm_node.errors import BadData
+
+
+def open_shard(path: Path, run: Run) -> np.ndarray:
+    """The shard's rows, [sequences, sequence_length + 1]. Raises BadData unless they suit the run."""
+    shards = [*run.data.train, *run.data.validation]
+    candidates = [shard for shard in shards if shard.blob.digest == path.name] or shards
+    length = run.config.data.sequence_length + 1
+    size = path.stat().st_size
+    if all(size != shard.sequences * length * run.data.token_bytes for shard in candidates):
+        raise BadData(f"shard {path.name} has {size:,} bytes, which is not the size that the run gives")
+    rows = np.fromfile(path, f"<u{run.data.token_bytes}").reshape(-1, length)
+    if (largest := int(rows.max())) >= run.model.vocab_size:
+        raise BadData(f"shard {path.name} has the token {largest}, outside a vocabulary of {run.model.vocab_size}")
+    return rows
+
+
+def read_rows(rows: np.ndarray, seed: int, shard: int, position: int, count: int) -> np.ndarray:
+    """`count` rows as int64, after the `position` rows ever read from this shard. Each pass has a new order."""
+    passes, places = np.divmod(np.arange(position, position + count), len(rows))
+    picks = [_order(seed, shard, int(lap), len(rows))[place] for lap, place in zip(passes, places, strict=True)]
+    return rows[picks].astype(np.int64)
+
+
+@functools.lru_cache(maxsize=8)
+def _order(seed: int, shard: int, lap: int, size: int) -> np.ndarray:
+    # Another peer may take over the shard, and numpy freezes RandomState's streams between versions, not Generator's.
+    return np.random.RandomState(np.random.PCG64([seed, shard, lap])).permutation(size)
