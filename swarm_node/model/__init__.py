@@ -1,0 +1,1 @@
+"""Stages of any Hugging Face causal language model."""

@@ -1,0 +1,88 @@
+"""Resolves the organiser's `model` section into the stages that every peer builds. Runs once, when a run is made."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+from swarm_node.config.run import Anatomy, ModelSpec, StageSpec
+from swarm_node.config.schema import RunConfig
+from swarm_node.errors import UserError
+from swarm_node.model import costs, settings
+from swarm_node.model.load import MAX_BLOCKS
+from swarm_node.model.lora import add_adapters, find_targets
+from swarm_node.model.probe import probe_family
+from swarm_node.model.skeleton import Model, block_of
+from swarm_node.model.source import Source, attach_weights
+
+
+def describe_model(config: RunConfig, vocab_size: int, eos_token_id: int | None, out: Path) -> ModelSpec:
+    """`vocab_size` and `eos_token_id` are the tokenizer's. Files listed in the result are written to `out`."""
+    spec, source = outline_model(config, vocab_size, eos_token_id)
+    return attach_weights(spec, source, out) if source else spec
+
+
+def outline_model(config: RunConfig, vocab_size: int, eos_token_id: int | None) -> tuple[ModelSpec, Source | None]:
+    """Everything but the pretrained weights, which are neither read nor downloaded."""
+    section, source = config.model, None
+    if section.pretrained and section.config:
+        raise UserError("model.pretrained and model.config are both set. Remove one of them.")
+    if section.pretrained:
+        source = Source.find(section.pretrained, section.revision)
+        source.weight_format()
+        given = settings.from_pretrained(source.name, source.read_json("config.json"))
+    elif section.lora:
+        raise UserError("model.lora needs weights to adapt. Set model.pretrained, or remove model.lora.")
+    else:
+        given = settings.from_scratch(config, vocab_size, eos_token_id)
+
+    original = settings.build_config(given)
+    settings.check_fit(original, config, vocab_size)
+    if original.num_hidden_layers > MAX_BLOCKS:
+        raise UserError(f"The model has {original.num_hidden_layers} blocks. Use at most {MAX_BLOCKS}.")
+    values = settings.to_values(original)
+    model = settings.build_skeleton(settings.build_config(values))
+    anatomy = probe_family(values, config.data.sequence_length)
+    dropout = section.dropout or settings.names_dropout(config)
+    spec = ModelSpec(
+        config=values,
+        width=model.config.hidden_size,
+        vocab_size=model.config.vocab_size,
+        stages=_cut(model, anatomy, config, dropout),
+        anatomy=anatomy,
+        tied=list(settings.build_skeleton(original).all_tied_weights_keys.items()) if source else [],
+        dropout=dropout,
+    )
+    return spec, source
+
+
+def _cut(model: Model, anatomy: Anatomy, config: RunConfig, dropout: bool) -> list[StageSpec]:
+    if lora := config.model.lora:
+        add_adapters(model, lora, find_targets(model, anatomy, lora))
+    flops = costs.block_flops(model, anatomy, config.data.sequence_length)
+    kept = costs.kept_bytes(model, anatomy, config, dropout)
+
+    before = tuple(name + "." for name in anatomy.before)
+    tensors: dict[int, list[tuple[int, str, torch.Tensor]]] = defaultdict(list)
+    for order, (name, tensor) in enumerate(model.state_dict(keep_vars=True).items()):
+        block = block_of(anatomy, name)
+        if block is None:
+            block = 0 if name.startswith(before) else len(flops) - 1
+        tensors[block].append((order, name, tensor))
+
+    stages = []
+    for lo, hi in costs.balance(flops, config.model.stages):
+        own = sorted(entry for block in range(lo, hi) for entry in tensors[block])
+        layout = [(name, list(tensor.shape)) for _, name, tensor in own if tensor.requires_grad]
+        if not layout:
+            raise UserError(f"Blocks {lo}:{hi} have nothing to train. Add layers of theirs to model.lora.targets.")
+        stages.append(
+            StageSpec(
+                blocks=(lo, hi),
+                cost=sum(flops[lo:hi]),
+                layout=layout,
+                frozen=sum(tensor.numel() for _, _, tensor in own if not tensor.requires_grad),
+                activations={key: (sum(sizes[lo:hi]), max(sizes[lo:hi])) for key, sizes in kept.items()},
+            )
+        )
+    return stages

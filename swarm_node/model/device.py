@@ -1,0 +1,147 @@
+"""The device that a peer computes on: which one, in what precision, how large and how fast."""
+
+import platform
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from swarm_node.config.schema import Precision
+from swarm_node.errors import UserError
+
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else the card with the most free memory, or else the CPU."""
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name in (None, "auto"):
+        name = "cuda" if cards else "cpu"
+    kind, colon, number = str(name).lower().partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
+        raise UserError(f"'{name}' is not a device. Use cpu, cuda, or cuda:N for one of several cards.")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not cards:
+        if torch.version.cuda is None and torch.version.hip is None:
+            raise UserError("This build of PyTorch has no CUDA. Install a CUDA build, or use --device cpu.")
+        raise UserError("No CUDA card is visible. Check `nvidia-smi` (in Docker, add --gpus all), or use --device cpu.")
+    if colon and int(number) >= cards:
+        raise UserError(f"There is no {name}. Use one from cuda:0 to cuda:{cards - 1}.")
+    try:
+        index = int(number) if colon else max(range(cards), key=lambda card: torch.cuda.mem_get_info(card)[0])
+        device = torch.device("cuda", index)
+        # A card too old or too new for this build is listed, and fails at its first kernel.
+        torch.ones(8, device=device).sum().item()
+    except RuntimeError as error:
+        raise UserError(
+            f"PyTorch cannot run on {name}: {str(error).splitlines()[0]}. "
+            "Install a build and a driver that support the card, or use --device cpu."
+        ) from error
+    return device
+
+
+def choose_precision(setting: str, device: torch.device) -> Precision:
+    """The run's setting where the device can follow it. Peers may differ: weights and gradients are fp32 in all."""
+    if setting == "fp32":
+        return "fp32"
+    if device.type == "cuda":
+        capability = torch.cuda.get_device_capability(device)
+        if setting == "fp16":
+            return "fp16"
+        if capability >= (8, 0):
+            return "bf16"
+        return "fp16" if capability >= (7, 0) else "fp32"  # no tensor cores before 7.0
+    if setting == "auto":
+        return "bf16" if _cpu_is_fast_at_bf16() else "fp32"
+    return "bf16" if setting == "bf16" else "fp32"
+
+
+def _cpu_is_fast_at_bf16() -> bool:
+    # The flags alone are not enough: a hypervisor may list units that the kernel does not let a process use.
+    if not {"amx_bf16", "avx512_bf16", "bf16"} & set(_cpu_field("flags", "Features").split()):
+        return False
+    cpu = torch.device("cpu")
+    return _matmul_speed(cpu, torch.bfloat16, 0.03) > 2 * _matmul_speed(cpu, torch.float32, 0.03)
+
+
+def _cpu_field(*names: str) -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return ""
+    fields = (line.partition(":") for line in lines)
+    return next((value.strip() for key, _, value in fields if key.strip() in names), "")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return _cpu_field("model name") or f"{platform.machine()} CPU"
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this process could still allocate."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return max(0, min([psutil.virtual_memory().available, *_cgroup_room()]))
+
+
+def _cgroup_room() -> list[int]:
+    """Room under each memory limit on this process's cgroups and their parents, in either version."""
+    try:
+        entries = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
+    except OSError:
+        return []
+    room = []
+    for _, controllers, path in entries:
+        if not controllers:
+            root, files = _CGROUP_ROOT, ("memory.max", "memory.current", "inactive_file")
+        elif "memory" in controllers.split(","):
+            root = _CGROUP_ROOT / "memory"
+            files = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for folder in (root / group for group in (own, *own.parents)):
+            try:
+                limit, used = (int((folder / name).read_text()) for name in files[:2])
+            except (OSError, ValueError):
+                continue  # no such level in a container, or "max"
+            room.append(limit - used + _cgroup_stat(folder, files[2]))  # the kernel gives up idle page cache
+    return room
+
+
+def _cgroup_stat(folder: Path, key: str) -> int:
+    try:
+        return int(dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())[key])
+    except (OSError, KeyError, ValueError):
+        return 0
+
+
+def measure_speed(device: torch.device, precision: Precision) -> float:
+    """Floating-point operations a second in a matrix product."""
+    return _matmul_speed(device, DTYPES[precision], 0.1)
+
+
+def _matmul_speed(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
+    # Starts small and grows, because an emulated type can be a hundred times slower than a native one.
+    size, largest = (512, 4096) if device.type == "cuda" else (64, 512)
+    matrix = torch.full((size, size), 0.5, device=device, dtype=dtype)
+    (matrix @ matrix)[0, 0].item()
+    best, deadline = 0.0, time.perf_counter() + seconds
+    while True:
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        end = time.perf_counter()
+        best = max(best, 2 * size**3 / (end - start))
+        if end > deadline:
+            return best
+        if size < largest and 8 * (end - start) < deadline - end:
+            size *= 2
+            matrix = torch.full((size, size), 0.5, device=device, dtype=dtype)

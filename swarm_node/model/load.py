@@ -1,0 +1,97 @@
+"""Builds one stage of a run, allocating nothing of the others."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+import transformers
+from torch import nn
+
+from swarm_node.config.run import Run
+from swarm_node.config.schema import Precision
+from swarm_node.errors import UserError
+from swarm_node.model.device import DTYPES
+from swarm_node.model.lora import add_adapters, seed_adapters, targets_of
+from swarm_node.model.pretrained import load_pretrained
+from swarm_node.model.seeding import materialise
+from swarm_node.model.skeleton import Model, make_config, make_skeleton, prune, trained_parameters
+from swarm_node.model.stage import Stage
+
+MAX_BLOCKS = 1024
+
+
+def _reads_pretrained(run: Run, index: int, initial: bool) -> bool:
+    stage = run.model.stages[index]
+    return bool(stage.weight_files) and (initial or stage.frozen > 0)
+
+
+def needed_files(run: Run, index: int, *, initial: bool) -> list[str]:
+    """The names in `run.model.files` that `load_stage` will read. It downloads hub weights itself."""
+    if run.model.hub or not _reads_pretrained(run, index, initial):
+        return []
+    return [name for name in run.model.stages[index].weight_files if name in run.model.files]
+
+
+def load_stage(
+    run: Run, index: int, device: torch.device, precision: Precision, files: Mapping[str, Path], *, initial: bool
+) -> Stage:
+    """Without `initial`, the trained weights may hold anything: the caller overwrites them."""
+    spec, lora = run.model, run.config.model.lora
+    model = load_base(run, index, files, DTYPES[precision] if lora else torch.float32, initial=initial)
+    if lora:
+        _keep_residual_stream_in_fp32(model)
+        add_adapters(model, lora, targets_of(spec.stages[index].layout))
+        seed_adapters(model, run.config.seed)
+    elif _reads_pretrained(run, index, initial) and device.type == "cpu":
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()  # else backed by the file, and shared if it was tied
+    blocks = spec.stages[index].blocks
+    return Stage(model.to(device), spec.anatomy, blocks, spec.width, precision, dropout=spec.dropout)
+
+
+def load_base(run: Run, index: int, files: Mapping[str, Path], dtype: torch.dtype, *, initial: bool) -> Model:
+    """A stage's modules on the CPU, under the whole model's names and without adapters."""
+    skeleton = checked_skeleton(run, index)
+    if _reads_pretrained(run, index, initial):
+        return load_pretrained(run.model, index, files, dtype)
+    return materialise(skeleton, run.config.seed, weights=initial or run.model.stages[index].frozen > 0)
+
+
+def checked_skeleton(run: Run, index: int) -> Model:
+    """A stage on the meta device. Memory was planned from the run's numbers, so the config has to bear them out."""
+    spec, stage, lora = run.model, run.model.stages[index], run.config.model.lora
+
+    def build() -> Model:
+        return prune(make_skeleton(config), spec.anatomy, *stage.blocks)
+
+    try:
+        config = make_config(spec.config)
+        if not config.num_hidden_layers == spec.stages[-1].blocks[1] <= MAX_BLOCKS:
+            raise ValueError("the stages do not cover its blocks")
+        if config.vocab_size != spec.vocab_size:
+            raise ValueError("its vocabulary has another size")
+        if not spec.hub and not set(stage.weight_files) <= set(spec.files):
+            raise ValueError("a file of weights has no source")
+        model = build()
+        stored = sum(tensor.numel() for tensor in model.state_dict().values())
+        if lora:
+            add_adapters(model, lora, targets_of(stage.layout))
+        layout = [(name, list(parameter.shape)) for name, parameter in trained_parameters(model).items()]
+        if layout != stage.layout or stored != stage.frozen + (0 if lora else stage.size):
+            raise ValueError(f"stage {index} has other tensors")
+    except Exception as error:
+        raise UserError(
+            f"The run's model is not what transformers {transformers.__version__} builds from its config "
+            f"({type(error).__name__}: {error}). Install the organiser's versions of swarm-node and transformers."
+        ) from error
+    return build() if lora else model
+
+
+def _keep_residual_stream_in_fp32(model: Model) -> None:
+    """Only a frozen base's matrices stay in half precision, so that it computes as trained weights do in autocast."""
+    for parameter in model.parameters():
+        if parameter.ndim < 2:
+            parameter.data = parameter.data.float()
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.register_forward_hook(lambda _module, _inputs, output: output.float())

@@ -1,0 +1,96 @@
+"""How much memory a span needs. Plain arithmetic on the run's numbers: no model is built."""
+
+import math
+from dataclasses import dataclass
+
+from swarm_node.config.run import Run
+from swarm_node.config.schema import Precision
+from swarm_node.model.layout import is_block_matrix
+
+# The commit, a snapshot and a residual in fp32, and an encoded delta.
+_HOST_BYTES_AN_ELEMENT = 4 + 4 + 4 + 2
+# Log-probabilities, their gradient and the logits' gradient, all fp32 and alive together.
+_BYTES_A_LOGIT = 12
+_LOGITS_A_CHUNK = 1 << 24
+# Room for cuBLAS, and for what the caching allocator cannot reuse.
+_CUDA_WORKSPACE = 64 << 20
+_CUDA_SLACK = 1.05
+
+
+def loss_chunk_tokens(vocab_size: int) -> int:
+    """Tokens whose logits a frugal stage holds at once. Every chunk pays for a whole gradient of the head."""
+    return max(256, _LOGITS_A_CHUNK // vocab_size)
+
+
+def activation_key(device_type: str, precision: Precision) -> str:
+    return f"{device_type}/{'fp32' if precision == 'fp32' else 'half'}"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Peak bytes beyond what the idle process holds. On a CPU both come out of the same memory."""
+
+    device: int
+    host: int
+
+
+@dataclass(frozen=True)
+class _StageNeeds:
+    trained: int
+    state: int  # weights, gradients, optimizer and frozen base
+    largest_tensor: int
+    blocks: int
+    kept: int
+    kept_by_a_block: int
+
+
+class MemoryPlanner:
+    def __init__(self, run: Run, device_type: str, precision: Precision) -> None:
+        self._run = run
+        self._cuda = device_type == "cuda"
+        self._half = precision != "fp32"
+        self._stages = []
+        for stage in run.model.stages:
+            sizes = [math.prod(shape) for _, shape in stage.layout]
+            state = 16 * sum(sizes) + (2 if self._half else 4) * stage.frozen
+            if run.config.training.optimizer == "muon":
+                matrices = (shape for name, shape in stage.layout if is_block_matrix(run.model.anatomy, name, shape))
+                state -= 4 * sum(map(math.prod, matrices))
+            kept = stage.activations.get(activation_key(device_type, precision), (0, 0))
+            blocks = stage.blocks[1] - stage.blocks[0]
+            self._stages.append(_StageNeeds(sum(sizes), state, max(sizes, default=0), blocks, *kept))
+
+    def plan(self, lo: int, hi: int, in_flight: int, frugal: bool) -> MemoryPlan:
+        """For stages `lo:hi`, with `in_flight` microbatches between their forward and their backward."""
+        stages = self._stages[lo:hi]
+        ends_model = hi == len(self._stages)
+        trained = sum(stage.trained for stage in stages)
+        hidden = 4 * self._run.config.microbatch_tokens * self._run.model.width
+
+        device = sum(stage.state for stage in stages)
+        if not ends_model:
+            device += (8 if self._run.config.training.predict_weights else 4) * trained
+
+        kept = sum(stage.blocks * hidden if frugal else stage.kept for stage in stages)
+        # A span that ends the model runs each backward straight after its forward; the others only queue.
+        device += kept * (1 if ends_model else in_flight) + 2 * hidden * in_flight
+
+        # A gradient exists by itself before it is added to the sum; under autocast, in both types.
+        gradient = (6 if self._half else 4) * max(stage.largest_tensor for stage in stages)
+        block = max(stage.kept_by_a_block for stage in stages)
+        passing = gradient + block // 4 + (block if frugal else 0)
+        device += max(passing, self._loss_bytes(frugal)) if ends_model else passing
+
+        if self._cuda:
+            device = int(device * _CUDA_SLACK) + _CUDA_WORKSPACE
+        return MemoryPlan(device=device, host=_HOST_BYTES_AN_ELEMENT * trained)
+
+    def _loss_bytes(self, frugal: bool) -> int:
+        model, tokens = self._run.model, self._run.config.microbatch_tokens
+        chunk = min(tokens, loss_chunk_tokens(model.vocab_size)) if frugal else tokens
+        logits = chunk * model.vocab_size
+        head = 0 if self._run.config.model.lora else model.vocab_size * model.width
+        cast = 2 * head if self._half else 0
+        partial_sum = 4 * head if chunk < tokens else 0
+        norm = 3 * 4 * chunk * model.width
+        return max(_BYTES_A_LOGIT * logits, 4 * logits + 4 * head) + cast + partial_sum + norm

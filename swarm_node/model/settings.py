@@ -1,0 +1,159 @@
+"""Turns the organiser's `model` section into a complete transformers config, or says what is wrong with it."""
+
+import difflib
+import inspect
+import json
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import transformers
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from swarm_node.config.schema import RunConfig
+from swarm_node.errors import UserError
+from swarm_node.model.skeleton import Model, is_unwanted, make_config, make_skeleton, sanitise
+
+DEFAULT_MODEL = {
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 352,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+}
+_ROTARY_KEYS = {"rope_theta", "rope_scaling", "partial_rotary_factor"}
+_POSITION_KEYS = ("max_position_embeddings", "max_seq_len")
+
+
+def reason(error: BaseException) -> str:
+    """A library's error on one line."""
+    return " ".join(str(error).split()).rstrip(".")[:300] or type(error).__name__
+
+
+def _suggest(word: str, choices: Iterable[str], otherwise: str) -> str:
+    close = difflib.get_close_matches(word, sorted(choices), n=1)
+    return f"Did you mean '{close[0]}'?" if close else otherwise
+
+
+def _check_family(model_type: Any) -> None:
+    if not isinstance(model_type, str) or model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        advice = "Use a family such as llama, qwen3 or gpt2; models that bring their own code are not run."
+        if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+            advice = _suggest(str(model_type), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, advice)
+        raise UserError(
+            f"model_type '{model_type}' is not a causal language model in transformers {transformers.__version__}. "
+            + advice
+        )
+
+
+def _known_keys(model_type: str) -> set[str]:
+    """A config takes any key in silence. These are the ones that it declares or that the family's code looks up."""
+    config_class = CONFIG_MAPPING[model_type]
+    default = make_config({"model_type": model_type})
+    keys = {"model_type", *vars(default), *config_class.attribute_map, *getattr(default, "__dataclass_fields__", ())}
+    keys |= {"bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"}
+    if hasattr(default, "rope_parameters"):
+        keys |= _ROTARY_KEYS
+    for owner in (config_class, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]):
+        code = inspect.getsource(sys.modules[owner.__module__])
+        keys |= set(re.findall(r'(?:attr\((?:self\.)?config, |kwargs\.(?:pop|get)\()"(\w+)"', code))
+    return keys
+
+
+def from_scratch(config: RunConfig, vocab_size: int, eos_token_id: int | None) -> dict[str, Any]:
+    given = config.model.config or {}
+    values = dict(given) if "model_type" in given else {**DEFAULT_MODEL, **given}
+    family = values["model_type"]
+    _check_family(family)
+    default = build_config({"model_type": family})
+    known = _known_keys(family)
+    for key in values:
+        if key not in known and not is_unwanted(key):
+            advice = _suggest(key, known, f"See transformers' {type(default).__name__} for its keys.")
+            raise UserError(f"model.config.{key} is not a setting of {family}. {advice}")
+    # A family's default token ids belong to its own tokenizer.
+    tokens = {"vocab_size": vocab_size, "bos_token_id": eos_token_id, "eos_token_id": eos_token_id}
+    values = {**tokens, "pad_token_id": None, **values}
+    for key in _POSITION_KEYS:
+        own = default.attribute_map.get(key, key)
+        if not {key, own} & set(values) and 0 < (getattr(default, key, 0) or 0) < config.data.sequence_length:
+            values[own] = config.data.sequence_length
+    return values
+
+
+def from_pretrained(name: str, values: dict[str, Any]) -> dict[str, Any]:
+    _check_family(values.get("model_type"))
+    if values.get("quantization_config"):
+        raise UserError(f"{name} is quantised, and cannot be trained. Use the model that it was made from.")
+    return values
+
+
+def names_dropout(config: RunConfig) -> bool:
+    given = config.model.config or {}
+    return any("drop" in key and isinstance(value, float) and value > 0 for key, value in given.items())
+
+
+def build_config(values: dict[str, Any]) -> PreTrainedConfig:
+    try:
+        config = make_config(values)
+    except Exception as error:
+        raise _unbuildable(values["model_type"], error) from error
+    if config.get_text_config() is not config or getattr(config, "is_encoder_decoder", False):
+        raise UserError(
+            f"The {values['model_type']} family has more parts than a text decoder, and cannot be split. "
+            "Use a text-only model, such as gemma3_text in place of gemma3."
+        )
+    return config
+
+
+def build_skeleton(config: PreTrainedConfig) -> Model:
+    try:
+        return make_skeleton(config)
+    except Exception as error:
+        raise _unbuildable(config.model_type, error) from error
+
+
+def _unbuildable(family: str, error: Exception) -> UserError:
+    return UserError(f"transformers cannot build this {family} model: {reason(error)}. Correct the model's config.")
+
+
+def check_fit(model: PreTrainedConfig, config: RunConfig, vocab_size: int) -> None:
+    """Mistakes that would otherwise show only in a volunteer's first forward."""
+    blocks = getattr(model, "num_hidden_layers", None)
+    if not isinstance(blocks, int) or blocks < 1:
+        raise UserError(f"This {model.model_type} model has no blocks. Set model.config.num_hidden_layers.")
+    if config.model.stages > blocks:
+        raise UserError(
+            f"model.stages is {config.model.stages}, but the model has only {blocks} blocks. "
+            f"Set it to {blocks} or fewer."
+        )
+    if model.vocab_size < vocab_size:
+        raise UserError(
+            f"The tokenizer has {vocab_size} tokens, but the model only {model.vocab_size}. "
+            + ("Remove data.tokenizer." if config.model.pretrained else "Remove model.config.vocab_size.")
+        )
+    for key in _POSITION_KEYS:
+        if 0 < (positions := getattr(model, key, 0) or 0) < config.data.sequence_length:
+            raise UserError(
+                f"data.sequence_length is {config.data.sequence_length}, but the model has {positions} positions "
+                f"({key}). Set it to {positions} or less."
+            )
+    heads, shared = getattr(model, "num_attention_heads", None), getattr(model, "num_key_value_heads", None)
+    if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
+        raise UserError(
+            f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({shared}). "
+            f"Set model.config.num_key_value_heads to a divisor of {heads}."
+        )
+
+
+def to_values(config: PreTrainedConfig) -> dict[str, Any]:
+    """The config as JSON values, with the family's defaults written out and the embeddings untied."""
+    values = {}
+    for key, value in sanitise(config.to_diff_dict()).items():
+        try:
+            values[key] = json.loads(json.dumps(value, allow_nan=False))
+        except ValueError:
+            continue  # an infinite limit, which is the default wherever it occurs
+    return {**values, "model_type": config.model_type, "tie_word_embeddings": False}

@@ -1,0 +1,132 @@
+"""Builds a transformers model from plain data, with no memory behind it, and cuts it down to one stage."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+
+from swarm_node.config.run import Anatomy
+
+# A transformers causal LM. Its class depends on the family.
+Model = Any
+
+# Keys that make transformers import code, fetch a kernel or open a path, and keys that change what a forward returns.
+_UNWANTED = {
+    "auto_map",
+    "custom_pipelines",
+    "custom_generate",
+    "trust_remote_code",
+    "name_or_path",
+    "transformers_weights",
+    "quantization_config",
+    "fusion_config",
+    "kernel_config",
+    "distributed_config",
+    "tokenizer_class",
+    "architectures",
+    "transformers_version",
+    "dtype",
+    "torch_dtype",
+    "return_dict",
+    "gradient_checkpointing",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+}
+
+# transformers patches process-wide state while it builds a model.
+_BUILDING = threading.RLock()
+
+
+def is_unwanted(key: str) -> bool:
+    return key in _UNWANTED or key.startswith("_") or key.endswith("_implementation")
+
+
+def sanitise(value: Any) -> Any:
+    """A config's values without the keys that name code, at any depth."""
+    if isinstance(value, Mapping):
+        return {key: sanitise(item) for key, item in value.items() if not is_unwanted(str(key))}
+    if isinstance(value, list | tuple):
+        return [sanitise(item) for item in value]
+    return value
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """One build at a time, without transformers' progress bars and advice."""
+    logging = transformers.utils.logging
+    with _BUILDING:
+        verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+        logging.set_verbosity(logging.CRITICAL)
+        logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+            if bars:
+                logging.enable_progress_bar()
+
+
+def make_config(values: Mapping[str, Any]) -> PreTrainedConfig:
+    clean = sanitise(values)
+    with building():
+        return CONFIG_MAPPING[clean.pop("model_type")](**clean)
+
+
+def model_class(config: PreTrainedConfig) -> Any:
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def make_skeleton(config: PreTrainedConfig) -> Model:
+    """The whole model on the meta device, in fp32 and in eval mode."""
+    with building(), torch.device("meta"):
+        return model_class(config)(copy.deepcopy(config)).eval()
+
+
+class StandIn(nn.Module):
+    """Takes a module's place, so that names and indices stay those of the whole model. A `Stage` sets `action`."""
+
+    action: Callable[..., Any]
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        # Kept out of the module tree: some forwards read their children's attributes.
+        self.__dict__["original"] = original
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "original":
+                raise
+            return getattr(self.original, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.action(*args, **kwargs)
+
+
+def prune(model: Model, anatomy: Anatomy, lo: int, hi: int) -> Model:
+    """Replaces every module with weights that blocks `lo:hi` do not own. Rotary tables and such stay everywhere."""
+    count = len(model.get_submodule(anatomy.blocks))
+    names = [f"{anatomy.blocks}.{index}" for index in range(count) if not lo <= index < hi]
+    names += anatomy.before if lo > 0 else []
+    names += anatomy.after if hi < count else []
+    for name in names:
+        model.set_submodule(name, StandIn(model.get_submodule(name)))
+    return model
+
+
+def block_of(anatomy: Anatomy, name: str) -> int | None:
+    """The index of the block that holds a tensor, or None for embeddings, final norm and head."""
+    prefix = anatomy.blocks + "."
+    return int(name[len(prefix) :].partition(".")[0]) if name.startswith(prefix) else None
+
+
+def trained_parameters(model: Model) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

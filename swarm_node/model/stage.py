@@ -1,0 +1,210 @@
+"""One stage as a function from hidden states to hidden states, with no code for any one family.
+
+The model's own forward knows three things that differ between families: how tokens become hidden states, what each
+block is given beside them (masks, rotary tables), and how hidden states become logits. A stage runs that forward with
+stand-ins for all blocks to get each of the three, and calls its real blocks itself. The blocks' arguments depend on
+the input's shape only, so they are recorded once.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from swarm_node.config.run import Anatomy
+from swarm_node.config.schema import Precision
+from swarm_node.model.device import DTYPES
+from swarm_node.model.layout import is_block_matrix
+from swarm_node.model.memory import loss_chunk_tokens
+from swarm_node.model.skeleton import Model, StandIn, trained_parameters
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_SHAPES_KEPT = 4
+
+
+class _Stop(Exception):
+    """Leaves the model's forward once it has given what was wanted."""
+
+
+def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Arguments]:
+    """A block's hidden states, and the rest of what it was called with."""
+    if args:
+        return args[0], (args[1:], kwargs)
+    rest = dict(kwargs)
+    return rest.pop("hidden_states"), ((), rest)
+
+
+class Stage:
+    """Takes over a pruned model. Use it from one thread at a time.
+
+    A forward leaves no state behind, so any number may wait for their backwards. Parameters are read when they are
+    used: with `frugal`, that is in the backward too.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        anatomy: Anatomy,
+        blocks: tuple[int, int],
+        width: int,
+        precision: Precision,
+        *,
+        dropout: bool = False,
+    ) -> None:
+        named = trained_parameters(model)
+        self.names = list(named)
+        self.trainable: list[nn.Parameter] = list(named.values())
+        self.block_matrices = [is_block_matrix(anatomy, name, list(value.shape)) for name, value in named.items()]
+        self.frugal = False
+        self.device = next(model.parameters()).device
+
+        slots = model.get_submodule(anatomy.blocks)
+        self._lo, self._hi = blocks
+        self.first, self.last = self._lo == 0, self._hi == len(slots)
+        self.blocks: list[nn.Module] = [slots[index] for index in range(*blocks)]
+        for index, block in enumerate(self.blocks, self._lo):
+            slots[index] = StandIn(block)
+            slots[index].add_module("block", block)
+        for module in model.modules():
+            if isinstance(module, StandIn):
+                module.action = self._absent
+        for index, slot in enumerate(slots):
+            slot.action = partial(self._reach_block, index)
+
+        self._model = model.eval()
+        self._width = width
+        self._block_outputs = anatomy.block_outputs
+        self._dtype = DTYPES[precision]
+        self._dropout = dropout
+        self._recorded: dict[tuple[int, int], list[Arguments]] = {}
+        self._zero = torch.zeros((), device=self.device)
+        self._one_token = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
+        self._tokens = self._one_token
+        self._on_block: Callable[[int, Tensor, Arguments], Tensor] | None = None
+        self._needs_masks = False
+        if self.first or self.last:
+            self._needs_masks = not self._runs_without_masks()
+        self.train()
+
+    def train(self, mode: bool = True) -> None:
+        # The model itself stays in eval mode: layer drop would skip the stand-ins.
+        dropouts = [module for module in self._model.modules() if isinstance(module, nn.Dropout)]
+        for module in [*self.blocks, *dropouts]:
+            module.train(mode and self._dropout)
+
+    def __call__(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Tokens [B, T] or hidden states [B, T, width] in; hidden states out, or from the last stage the mean loss."""
+        if self.last and targets is None:
+            raise ValueError("the last stage needs targets")
+        arguments = self.block_arguments(inputs.shape[0], inputs.shape[1])
+        frugal = self.frugal and torch.is_grad_enabled()
+        with self.autocast():
+            hidden = self._embed(inputs) if self.first else inputs
+            for block, rest in zip(self.blocks, arguments, strict=True):
+                if frugal:
+                    hidden = self._recomputed(partial(self.run_block, block, rest), hidden)
+                else:
+                    hidden = self.run_block(block, rest, hidden)
+            if targets is None or not self.last:
+                return hidden.float()
+            return self._loss(hidden.reshape(1, -1, self._width), targets.reshape(-1))
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        # With the cache, the chunks of a loss would share one cast of the head and sum its gradient in half precision.
+        enabled = self._dtype != torch.float32
+        return torch.autocast(self.device.type, self._dtype if enabled else None, enabled, cache_enabled=False)
+
+    @staticmethod
+    def run_block(block: nn.Module, rest: Arguments, hidden: Tensor) -> Tensor:
+        output = block(hidden, *rest[0], **rest[1])
+        return output if isinstance(output, Tensor) else output[0]
+
+    def block_arguments(self, batch: int, length: int) -> list[Arguments]:
+        """What the whole model would pass to each of this stage's blocks."""
+        if (batch, length) not in self._recorded:
+            if len(self._recorded) == _SHAPES_KEPT:
+                del self._recorded[next(iter(self._recorded))]
+            self._recorded[batch, length] = self._record(batch, length)
+        return self._recorded[batch, length]
+
+    def _record(self, batch: int, length: int) -> list[Arguments]:
+        recorded: list[Arguments] = []
+
+        def note(index: int, hidden: Tensor, rest: Arguments) -> Tensor:
+            if hidden.shape != (batch, length, self._width):
+                raise ValueError(f"block {index} is given hidden states of shape {list(hidden.shape)}")
+            if index >= self._lo:
+                recorded.append(rest)
+            if index == self._hi - 1:
+                raise _Stop
+            return hidden
+
+        with torch.inference_mode(False), torch.no_grad(), self.autocast():
+            self._drive(self._one_token.expand(batch, length).contiguous(), note, masks=True)
+        return recorded
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        found: list[Tensor] = []
+
+        def take(index: int, hidden: Tensor, rest: Arguments) -> Tensor:
+            found.append(hidden)
+            raise _Stop
+
+        self._drive(tokens.contiguous(), take, masks=self._needs_masks)
+        return found.pop()
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        # What follows the blocks treats each token alone, so what precedes them can run on a single one.
+        logits = self._drive(self._one_token, lambda *_: hidden, masks=self._needs_masks).logits
+        return logits.reshape(hidden.shape[1], -1)
+
+    def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(self._logits(hidden).float(), targets, reduction="sum")
+
+    def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        size = loss_chunk_tokens(self._model.config.vocab_size)
+        if not self.frugal or len(targets) <= size:
+            return self._summed_loss(hidden, targets) / len(targets)
+        chunks = zip(hidden.split(size, dim=1), targets.split(size), strict=True)
+        return torch.stack([self._recomputed(self._summed_loss, *chunk) for chunk in chunks]).sum() / len(targets)
+
+    def _recomputed(self, function: Callable[..., Tensor], *args: Tensor) -> Tensor:
+        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=self._dropout)
+
+    def _runs_without_masks(self) -> bool:
+        try:
+            with torch.no_grad(), self.autocast():
+                self._embed(self._one_token)
+        except (AttributeError, TypeError):
+            return False  # a few families convert the mask before they pass it on
+        return True
+
+    def _drive(self, tokens: Tensor, on_block: Callable[[int, Tensor, Arguments], Tensor], *, masks: bool) -> Any:
+        """Runs the model's own forward, with `on_block` in place of every block."""
+        config = self._model.config
+        attention = config._attn_implementation
+        self._tokens, self._on_block = tokens, on_block
+        if not masks:
+            # transformers builds no mask for an attention that it does not know. Building one waits for the GPU.
+            config._attn_implementation_internal = "none"
+        try:
+            with suppress(_Stop):
+                return self._model(input_ids=tokens, use_cache=False)
+        finally:
+            config._attn_implementation_internal = attention
+            self._tokens, self._on_block = self._one_token, None
+
+    def _reach_block(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
+        assert self._on_block is not None
+        hidden = self._on_block(index, *split_call(args, kwargs))
+        return (hidden, *[None] * (self._block_outputs - 1)) if self._block_outputs else hidden
+
+    def _absent(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Stands for another stage's embeddings: the right shape, and no memory."""
+        return self._zero.expand(*self._tokens.shape, self._width)
