@@ -81,11 +81,16 @@ def _encode_blocks(x: np.ndarray, bits: int) -> bytes:
     rotated = hadamard(np.multiply(x.reshape(-1, BLOCK).T, SIGNS / np.float32(BLOCK), order="C"))
     # Four levels cannot afford to reach the largest value: for a Gaussian the best scale is 0.62 mean deviations.
     sizes = np.abs(rotated)
-    scales = 0.62 * sizes.mean(axis=0) if bits == 2 else sizes.max(axis=0) * (ROUND_UP / 2**bits)
+    peaks = sizes.max(axis=0)
+    scales = 0.62 * sizes.mean(axis=0) if bits == 2 else peaks * (ROUND_UP / 2**bits)
     for _ in range(_REFITS[bits]):
         # A least-squares scale leaves less error than there was signal, which keeps error feedback stable.
         levels = 2 * _nearest_codes(rotated, scales, bits) - (2**bits - 1)
         scales = np.einsum("ij,ij->j", levels, rotated) / np.einsum("ij,ij->j", levels, levels)
+    if bits == 2:
+        # What is clipped round after round piles up in the residual, so stretch the grid toward the peak. Below
+        # twice the least-squares scale, the error is still smaller than the signal.
+        scales = np.clip(peaks / 5.5, scales, 1.5 * scales)
     stored = _to_bf16(np.where(scales < TINY, np.float32(0), scales))
     codes = _nearest_codes(rotated, _from_bf16(stored), bits)
     return stored.tobytes() + _pack(codes, bits).tobytes()

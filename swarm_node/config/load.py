@@ -118,6 +118,7 @@ class _Reader:
     def parse(self, text: str) -> yaml.Node:
         # PyYAML trips over a tab at the end of a line.
         text = "\n".join(line.rstrip() for line in text.split("\n"))
+        text = text.replace(":\N{NO-BREAK SPACE}", ": ")  # as pasted from a web page
         try:
             return yaml.compose(text, Loader=yaml.BaseLoader) or _scalar("")
         except yaml.MarkedYAMLError as error:

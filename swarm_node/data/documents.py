@@ -186,7 +186,10 @@ def _read_csv(source: str, field: str, delimiters: str) -> Iterator[tuple[str, A
         headers = {mark: next(csv.reader([header], delimiter=mark, skipinitialspace=True)) for mark in delimiters}
         delimiter = max(headers, key=lambda mark: (bool(_match_field(headers[mark], field)), len(headers[mark])))
         names = headers[delimiter]
-        column = names.index(_find_field(names, field, f"The header of {source}, line {skipped + 1},"))
+        try:
+            column = names.index(_find_field(names, field, f"The header of {source}, line {skipped + 1},"))
+        except UserError as error:
+            raise UserError(f"{error} If the column names come later, delete the lines above them.") from None
         padded = f"{delimiter} " in header
         rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=padded)
         remedy = f'Put double quotes around text that holds {delimiter!r}, a quote or a newline, and write " as "".'

@@ -101,6 +101,7 @@ def _build(
             train=[store(train[index::count]) for index in range(count)],
             validation=[store(validation[row : row + most_rows]) for row in range(0, len(validation), most_rows)],
             tokenizer=files,
+            url=None,
         )
 
 

@@ -1,0 +1,69 @@
+import contextlib
+import time
+
+import pytest
+
+from swarm_node.blobs import describe_file
+from swarm_node.data import remote
+from swarm_node.data.remote import download_shard
+from swarm_node.errors import BadData
+
+CONTENT = bytes(range(256)) * 2000
+
+
+@pytest.fixture
+def blob(tmp_path):
+    (tmp_path / "file").write_bytes(CONTENT)
+    blob = describe_file(tmp_path / "file")
+    (tmp_path / "file").rename(tmp_path / blob.digest)
+    (tmp_path / "cache").mkdir()
+    return blob
+
+
+def answer(*chunks, pause=0.0, status=200, location=None):
+    def get(handler):
+        handler.send_response(status)
+        if location:
+            handler.send_header("Location", location)
+        handler.end_headers()
+        with contextlib.suppress(OSError):
+            for chunk in chunks:
+                time.sleep(pause)
+                handler.wfile.write(chunk)
+
+    return get
+
+
+def test_downloads_directly_and_through_a_redirect(blob, tmp_path, serve):
+    url = serve(tmp_path)
+    for name, base in [("direct", url), ("redirected", serve(answer(status=302, location=f"{url}/{blob.digest}")))]:
+        download_shard(base, blob, tmp_path / "cache" / name)
+        assert (tmp_path / "cache" / name).read_bytes() == CONTENT
+
+
+@pytest.mark.parametrize(
+    ("server", "error", "message"),
+    [
+        (answer(CONTENT[:-1]), BadData, "does not match"),
+        (answer(CONTENT[::-1]), BadData, "does not match"),
+        (answer(CONTENT, CONTENT), BadData, "longer than"),
+        (answer(status=404), OSError, "404"),
+        (answer(CONTENT, pause=2), OSError, "timed out"),
+        (answer(*[b"x"] * 500, pause=0.02), OSError, "too slow"),
+        (lambda handler: handler.wfile.write(b"not http\r\n"), OSError, "BadStatusLine"),
+    ],
+)
+def test_a_bad_server_leaves_no_file(blob, tmp_path, serve, monkeypatch, server, error, message):
+    if message in ("timed out", "too slow"):
+        monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.5)
+    with pytest.raises(error, match=message):
+        download_shard(serve(server), blob, tmp_path / "cache/shard")
+    assert not list((tmp_path / "cache").iterdir())
+
+
+def test_only_http_is_spoken(blob, tmp_path, serve):
+    with pytest.raises(BadData, match="not an http"):
+        download_shard(tmp_path.as_uri(), blob, tmp_path / "cache/shard")
+    own_port_as_ftp = serve(tmp_path).replace("http", "ftp")
+    with pytest.raises(OSError, match="unknown url type"):
+        download_shard(serve(answer(status=302, location=own_port_as_ftp)), blob, tmp_path / "cache/shard")
