@@ -91,7 +91,7 @@ class Host:
 
     def command(self, argv: Sequence[str | os.PathLike[str]]) -> list[str]:
         """`argv`, run on this host. `ip` execs it, so the child's pid is the program's own."""
-        return ["ip", "netns", "exec", self.namespace, *map(os.fspath, argv)]
+        return ["ip", "netns", "exec", self.namespace, *(os.fspath(word) for word in argv)]
 
     def enter(self) -> None:
         """Move the calling thread, and all that it starts later, to this host. Call it first in a forked child."""

@@ -1,0 +1,1 @@
+"""swarm-node beside the alternatives. README.md has the method."""

@@ -1,0 +1,42 @@
+"""What the loss benchmark compares."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`peers` and `overrides` go to `swarm-node local`. With no peers, one process takes the replicas' joint batch."""
+
+    label: str
+    peers: int = 4
+    overrides: tuple[str, ...] = ()
+    replicas: int = 2
+    against: str | None = "swarm"  # the variant that its loss is compared with
+
+
+ADAMW, MUON = "training.optimizer=adamw", "training.optimizer=muon"
+FP32_DELTAS = "compression.deltas=fp32"
+LONG_ROUNDS = "diloco.tokens_per_round=256000"  # 167 inner steps
+
+VARIANTS = {
+    "adamw": Variant("one process, AdamW", 0, (ADAMW,), against=None),
+    "muon": Variant("one process, Muon", 0, (MUON,), against="adamw"),
+    "swarm": Variant("2 stages x 2 replicas, defaults", against="adamw"),
+    "adamw-4": Variant("one process, AdamW, batch of 4 replicas", 0, (ADAMW,), replicas=4, against=None),
+    "swarm-4": Variant("2 stages x 4 replicas", 8, replicas=4, against="adamw-4"),
+    "swarm-adamw": Variant("2 x 2, AdamW", overrides=(ADAMW,), against="adamw"),
+    "swarm-muon": Variant("2 x 2, Muon", overrides=(MUON,), against="muon"),
+    "no-prediction": Variant("2 x 2, no weight prediction", overrides=("training.predict_weights=false",)),
+    "uint4": Variant(
+        "2 x 2, uint4 activations and gradients",
+        overrides=("compression.activations=uint4", "compression.gradients=uint4"),
+    ),
+    "fp32-deltas": Variant("2 x 2, fp32 deltas", overrides=(FP32_DELTAS,)),
+    "long-fp32": Variant("2 x 2, long rounds, fp32 deltas", overrides=(LONG_ROUNDS, FP32_DELTAS)),
+    "long-uint4": Variant(
+        "2 x 2, long rounds, uint4 deltas", overrides=(LONG_ROUNDS, "compression.deltas=uint4"), against="long-fp32"
+    ),
+    "long-uint2": Variant(
+        "2 x 2, long rounds, uint2 deltas", overrides=(LONG_ROUNDS, "compression.deltas=uint2"), against="long-fp32"
+    ),
+}
