@@ -1,0 +1,47 @@
+# A seed and two peers that train the built-in demo:  docker compose up --build
+# The dashboard is on http://localhost:8080.  `docker compose down --volumes` forgets the run.
+#
+# For your own run, mount the folder of its config into the seed and name the config after `seed`.
+# For volunteers on other machines, publish port 31337 and add `--announce /ip4/YOUR_PUBLIC_IP/tcp/31337`.
+
+x-node: &node
+  image: swarm-node
+  build:
+    context: .
+    args:
+      VARIANT: ${VARIANT:-cuda}
+      TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
+  # A peer exits with 0 when the run is finished, and then stays down.
+  restart: on-failure
+  stop_grace_period: 15s
+
+x-peer: &peer
+  <<: *node
+  depends_on: [seed]
+  # A peer waits for this file to appear.
+  command: [--join, /seed/join.txt]
+  # With an NVIDIA card and its container toolkit:
+  # gpus: all
+
+services:
+  seed:
+    <<: *node
+    restart: unless-stopped
+    command: [seed, --listen, /ip4/0.0.0.0/tcp/31337, --dashboard, "0.0.0.0:8080", --set, training.min_peers=2]
+    ports: ["127.0.0.1:8080:8080"]
+    volumes: ["seed:/data"]
+
+  # One service for each peer, not `--scale`: a peer's identity is in its volume.
+  # The seed's volume also holds the organiser's key, so give other people the address, never this mount.
+  peer-0:
+    <<: *peer
+    volumes: ["peer-0:/data", "seed:/seed:ro"]
+
+  peer-1:
+    <<: *peer
+    volumes: ["peer-1:/data", "seed:/seed:ro"]
+
+volumes:
+  seed:
+  peer-0:
+  peer-1:
