@@ -45,6 +45,7 @@ class TrainingConfig(Section):
     lr: float = Field(3e-3, gt=0)
     beta1: float = Field(0.7, ge=0, lt=1)
     beta2: float = Field(0.95, ge=0, lt=1)
+    muon_momentum: float = Field(0.8, ge=0, lt=1)
     weight_decay: float = Field(0.1, ge=0)
     warmup_fraction: float = Field(0.03, ge=0, le=1)
     final_lr_fraction: float = Field(0.05, ge=0, le=1)
@@ -60,6 +61,7 @@ class DilocoConfig(Section):
     min_steps: int = Field(5, ge=0, description="A round lasts until the median replica has taken this many steps.")
     outer_lr: float = Field(0.8, gt=0)
     outer_momentum: float = Field(0.5, ge=0, lt=1)
+    aggregate: Literal["mean", "robust"] = Field("robust", description="`robust` drops deltas that oppose the rest.")
 
 
 class CompressionConfig(Section):
@@ -75,6 +77,7 @@ class CheckpointConfig(Section):
 class RunConfig(Section):
     name: str = Field("demo", min_length=1, max_length=100)
     seed: int = Field(0, ge=0, lt=1 << 63)
+    access: Literal["open", "invite"] = "open"
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     training: TrainingConfig = TrainingConfig()

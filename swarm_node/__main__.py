@@ -1,0 +1,3 @@
+from swarm_node.cli.main import main
+
+main()

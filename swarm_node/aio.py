@@ -1,0 +1,141 @@
+"""Small asyncio parts that several layers share."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def now() -> float:
+    """The loop's clock: monotonic, and virtual in simulations."""
+    return asyncio.get_running_loop().time()
+
+
+class Signal:
+    """Wakes everyone who waits for something to change."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[asyncio.Future[None], None] = {}
+
+    def notify(self) -> None:
+        for future in self._waiting:
+            _resolve(future)
+
+    async def wait(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[None] = loop.create_future()
+        timer = loop.call_later(seconds, _resolve, future)
+        self._waiting[future] = None
+        try:
+            await future
+        finally:
+            timer.cancel()
+            del self._waiting[future]
+
+
+def _resolve(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+class Tasks:
+    """Background tasks with one owner. `failure` ends with the first exception that any of them raises."""
+
+    def __init__(self) -> None:
+        self._running: dict[asyncio.Task[Any], None] = {}
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        task = asyncio.create_task(work)
+        self._running[task] = None
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: "asyncio.Task[Any]") -> None:
+        del self._running[task]
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        if not self._failure.done():
+            self._failure.set_exception(error)
+
+    async def failure(self) -> None:
+        await asyncio.shield(self._failure)
+
+    async def close(self) -> None:
+        await cancel(self._running)
+        if not self._failure.cancel() and not self._failure.cancelled():
+            self._failure.exception()
+
+
+async def cancel(tasks: Iterable["asyncio.Future[Any]"]) -> None:
+    pending = list(tasks)
+    for task in pending:
+        task.cancel()
+    await asyncio.gather(*pending, return_exceptions=True)
+
+
+async def first(*works: Awaitable[T]) -> T:
+    """The outcome of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await cancel(tasks)
+
+
+async def unless(stop: asyncio.Event, work: Awaitable[T]) -> T | None:
+    """The work's result, or None if `stop` is set first."""
+
+    async def stopped() -> None:
+        await stop.wait()
+
+    return await first(work, stopped())
+
+
+async def in_daemon_thread(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, for long work that must not keep the process alive after Ctrl-C."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+async def every(works: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel(task for task in tasks if not task.done())
+
+
+async def at_most(seconds: float, work: Awaitable[object]) -> None:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(work, seconds)
+
+
+class Pace:
+    """A token bucket that holds one second of its rate."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate = rate
+        self._due = 0.0
+
+    async def spend(self, amount: float = 1) -> None:
+        self._due = max(self._due, now() - 1) + amount / self._rate
+        if (delay := self._due - now()) > 0:
+            await asyncio.sleep(delay)

@@ -1,0 +1,111 @@
+"""A run on a terminal: a bar while it trains, or plain lines when piped. Text from peers is never markup."""
+
+import datetime
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from swarm_node.text import printable, size_text
+
+Fields = Mapping[str, Any]
+
+_LINE_SECONDS = 5
+
+
+def headline(status: Fields) -> str:
+    parts = [f"{status['tokens']:,} of {status['total_tokens']:,} tokens", f"round {status['round']}"]
+    if status["loss"] is not None:
+        parts.append(f"loss {status['loss']:.3f}")
+    if status["validation_loss"] is not None:
+        parts.append(f"validation {status['validation_loss']:.3f}")
+    if status["state"] == "waiting":
+        parts.append(f"waiting: {printable(status['reason'] or '')}")
+    elif status["state"] == "finished":
+        parts.append("finished")
+    elif status["seconds_left"] is not None:
+        left = datetime.timedelta(seconds=round(min(status["seconds_left"], 1e12)))
+        parts += [f"{status['tokens_per_second']:,.0f} tokens/s", f"{left} left"]
+    return ", ".join(parts)
+
+
+def _blocks(blocks: tuple[int, int] | None) -> str:
+    return f"{blocks[0]}:{blocks[1]}" if blocks else "none"
+
+
+def own_line(status: Fields, me: str | None) -> str:
+    peer = next((peer for peer in status["peers"] if peer["peer"] == me), None)
+    if peer is None:
+        return ""
+    activity = f"idle: {printable(peer['idle'])}" if peer["idle"] else f"{peer['tokens_per_second']:,.0f} tokens/s"
+    return (
+        f"blocks {_blocks(peer['blocks'])}, {peer['tokens']:,} tokens accepted, {activity}, "
+        f"{size_text(peer['bytes_sent'])} up, {size_text(peer['bytes_received'])} down, "
+        f"{size_text(peer['memory'])} of memory"
+    )
+
+
+class Progress:
+    def __init__(self, live: Live | None) -> None:
+        self._live = live
+        self._printed = (-_LINE_SECONDS, "", "")
+
+    def show(self, status: Fields, me: str | None = None) -> None:
+        line, own = headline(status), own_line(status, me)
+        if self._live:
+            bar = ProgressBar(status["total_tokens"], status["tokens"], width=min(self._live.console.width, 100))
+            self._live.update(
+                Group(bar, Text(), Text(line), *([Text(f"You: {own}", "dim")] if own else [])), refresh=True
+            )
+        elif line != self._printed[2] and self._is_due(f"{status['state']} {status['reason']}"):
+            print(f"{line}; you: {own}" if own else line, flush=True)
+            self._printed = time.monotonic(), f"{status['state']} {status['reason']}", line
+
+    def preparing(self, tokens: int) -> None:
+        line = f"Preparing the data: {tokens:,} tokens"
+        if self._live:
+            self._live.update(Group(ProgressBar(None, width=40), Text(), Text(line)), refresh=True)
+        elif self._is_due("preparing"):
+            print(line, flush=True)
+            self._printed = time.monotonic(), "preparing", line
+
+    def _is_due(self, state: str) -> bool:
+        return state != self._printed[1] or time.monotonic() - self._printed[0] >= _LINE_SECONDS
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    if not sys.stdout.isatty():
+        yield Progress(None)
+        return
+    with Live(console=Console(markup=False, highlight=False, emoji=False, soft_wrap=True), auto_refresh=False) as live:
+        yield Progress(live)
+
+
+def block_map(status: Fields) -> RenderableType:
+    stages = status["stages"]
+    table = Table("peer", "blocks", "", "round", "tokens", "tokens/s", "link", "device", "", box=None, pad_edge=False)
+    for peer in sorted(status["peers"], key=lambda peer: (peer["blocks"] or (1e9, 0), peer["name"])):
+        lo, hi = peer["blocks"] or (0, 0)
+        cells = "".join("██" if lo <= stage["blocks"][0] < hi else "··" for stage in stages[:32])
+        note = f"flagged in {peer['flagged_rounds']} recent rounds" if peer["flagged_rounds"] else peer["idle"] or ""
+        row = (peer["name"], _blocks(peer["blocks"]), cells, "" if peer["round"] is None else str(peer["round"]))
+        row += (f"{peer['tokens']:,}", f"{peer['tokens_per_second']:,.0f}", peer["link"], peer["device"], note)  # type: ignore[assignment]
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    slowest = min(stages, key=lambda stage: stage["tokens_per_second"])
+    notes = [f"Blocks {_blocks(s['blocks'])} have no host." for s in stages if not s["replicas"]]
+    if status["state"] == "finished":
+        notes = []
+    elif not notes and len(stages) > 1:
+        notes.append(f"The slowest stage is blocks {_blocks(slowest['blocks'])}.")
+    lines = [Text(printable(note)) for note in (*notes, *status["warnings"])]
+    return Group(
+        Text(f"{printable(status['name'])}: {headline(status)}"), *([table] if status["peers"] else []), *lines
+    )

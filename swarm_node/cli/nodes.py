@@ -1,0 +1,145 @@
+"""The commands that run a peer, a seed or a local swarm."""
+
+import asyncio
+import shlex
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from swarm_node.cli import options
+from swarm_node.cli.process import run_node
+from swarm_node.errors import UserError
+from swarm_node.settings import NodeSettings, Resources
+
+if TYPE_CHECKING:
+    from swarm_node.node.status import Status
+
+_HEALTHY_SECONDS = 60
+
+
+def peer(
+    context: typer.Context,
+    join: options.MaybeJoin = None,
+    folder: options.Dir = options.PEER_DIR,
+    device: options.Device = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Cap the device's memory, such as 8GB.")] = None,
+    ram: Annotated[str | None, Option(metavar="SIZE", help="Cap the RAM.")] = None,
+    disk: Annotated[str | None, Option(metavar="SIZE", help="Cap the disk.")] = None,
+    upload: options.Upload = None,
+    max_blocks: Annotated[int | None, Option(min=1, metavar="N", help="Host at most this many blocks.")] = None,
+    blocks: Annotated[str | None, Option(metavar="LO:HI", help="Host exactly these; 0:4 is blocks 0 to 3.")] = None,
+    stages: Annotated[str | None, Option(hidden=True)] = None,
+    threads: Annotated[int | None, Option(min=1, max=1024, metavar="N", help="CPU threads for compute.")] = None,
+    listen: options.Listen = None,
+    announce: options.Announce = None,
+    upnp: options.Upnp = False,
+    name: options.Name = "",
+    invite: options.Invite = None,
+) -> None:
+    """Train one language model with other volunteers. To help: swarm-node --join ADDR"""
+    if context.invoked_subcommand:
+        return
+    if join is None:
+        raise UserError("Give --join the address from the organiser, or try `swarm-node local`. See --help.")
+    rate = options.size(upload, "--upload")
+    settings = NodeSettings(
+        folder.expanduser(), join, tuple(listen or ()), tuple(announce or ()), name, invite, upnp, rate
+    )
+    resources = Resources(
+        device=device,
+        threads=threads,
+        memory=options.size(memory, "--memory"),
+        ram=options.size(ram, "--ram"),
+        disk=options.size(disk, "--disk"),
+        max_blocks=max_blocks,
+        blocks=options.interval(blocks, "--blocks"),
+        stages=options.interval(stages, "--stages"),
+    )
+    from swarm_node.cli.display import progress
+    from swarm_node.node.peer import run_peer
+
+    async def run(stop: asyncio.Event) -> None:
+        with progress() as bar:
+            await run_peer(settings, resources, stop, lambda status, me: bar.show(status.model_dump(), me))
+
+    run_node(run)
+
+
+def seed(
+    config: options.Config = None,
+    folder: options.Dir = options.SEED_DIR,
+    listen: options.Listen = None,
+    announce: options.Announce = None,
+    join: Annotated[str | None, Option(metavar="ADDR", help="Be one more seed of that run. Give no CONFIG.")] = None,
+    dashboard: options.Dashboard = None,
+    overrides: options.Set = None,
+    upnp: options.Upnp = False,
+    upload: options.Upload = None,
+    name: options.Name = "",
+    invite: options.Invite = None,
+) -> None:
+    """Start or resume a run, and stay up as its entry point, relay and keeper of checkpoints."""
+    if join and (config or overrides):
+        raise UserError("A seed with --join takes its config from the run. Leave out CONFIG and --set.")
+    rate = options.size(upload, "--upload")
+    settings = NodeSettings(
+        folder.expanduser(), join, tuple(listen or ()), tuple(announce or ()), name, invite, upnp, rate
+    )
+    from swarm_node.cli.display import progress
+    from swarm_node.node.organise import resolve_config
+    from swarm_node.node.seed import run_seed
+    from swarm_node.store.folder import Folder
+
+    place = Folder(settings.folder)
+    is_further_seed = join or (place.charter.exists() and not place.config.exists() and not (config or overrides))
+    run_config = None if is_further_seed else resolve_config(place, config, overrides or [])
+
+    async def run(stop: asyncio.Event) -> None:
+        with progress() as bar:
+            announced = False
+
+            def watch(status: "Status") -> None:
+                nonlocal announced
+                if not announced:
+                    announced = True
+                    print(f"Volunteers join with:\n\n    swarm-node --join {status.join}\n", flush=True)
+                bar.show(status.model_dump())
+
+            await run_seed(settings, run_config, stop, watch, bar.preparing)
+
+    run_node(run)
+
+
+def local(
+    config: options.Config = None,
+    peers: Annotated[int, Option(min=1, max=256, metavar="N", help="Peer processes, spread over the stages.")] = 4,
+    folder: Annotated[Path, Option("--dir", help="For the run and its export. The same folder resumes.")] = Path(
+        "runs/local"
+    ),
+    overrides: options.Set = None,
+    device: options.Device = None,
+    dashboard: options.Dashboard = None,
+) -> None:
+    """Run a whole swarm on this machine to the end, and export the model."""
+    from swarm_node.cli.display import progress
+    from swarm_node.node.local import run_local
+
+    folder = folder.expanduser()
+    print(f"Starting a seed and {peers} peer{'s' * (peers > 1)} in {folder}.", flush=True)
+    with progress() as bar:
+        flags = ["--dashboard", dashboard] if dashboard else []
+        summary = run_local(config, overrides or [], folder, peers, device, flags, bar.show)
+    loss = "" if summary["val_loss"] is None else f" Validation loss: {summary['val_loss']:.3f}."
+    print(f"Trained on {summary['tokens']:,} tokens at {summary['tokens_per_second']:,.0f} a second.{loss}")
+    print(f"Try the model: swarm-node generate {shlex.quote(str(folder / 'model'))} --prompt 'The '")
+
+
+def health(folder: options.Dir = options.PEER_DIR) -> None:
+    """Exit 0 if the node in a folder is alive. For container health checks."""
+    path = folder.expanduser() / "status.json"
+    if not path.exists() or time.time() - path.stat().st_mtime > _HEALTHY_SECONDS:
+        raise UserError(f"No node has reported in {folder} for {_HEALTHY_SECONDS} s. Read its log.")
+    print("alive")

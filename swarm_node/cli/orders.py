@@ -1,0 +1,108 @@
+"""The organiser's commands. Each signs something with the key in the first seed's folder."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from swarm_node.cli import options
+from swarm_node.errors import UserError
+from swarm_node.text import printable
+
+if TYPE_CHECKING:
+    from swarm_node.node.organise import Organiser
+
+Peer = Annotated[str, Argument(help="A peer's id, from `status --json`.")]
+
+
+def _organiser(folder: Path) -> "Organiser":
+    from swarm_node.node.organise import Organiser
+
+    return Organiser(folder.expanduser())
+
+
+def invite(
+    folder: options.Dir = options.SEED_DIR,
+    expires: Annotated[str, Option(metavar="DURATION", help="Such as 12h or 30d.")] = "30d",
+) -> None:
+    """Print an invitation, for --invite."""
+    seconds, organiser = options.duration(expires, "--expires"), _organiser(folder)
+    from swarm_node.net.access import make_token, token_id
+
+    token = make_token(organiser.charter, organiser.identity, seconds)
+    if organiser.charter.run.config.access == "open":
+        print("This run is open, so nobody needs an invitation.")
+    print(f"Invitation {token_id(token)}, good for {expires}. Give the volunteer the next line, for --invite:\n{token}")
+
+
+def revoke(
+    invitation: Annotated[str, Argument(help="The token, or the id printed with it.")],
+    folder: options.Dir = options.SEED_DIR,
+) -> None:
+    """Withdraw an invitation. Peers that use it are sent away."""
+    organiser = _organiser(folder)
+    from swarm_node.net.access import token_id
+
+    text = invitation.strip()
+    name = text.lower() if len(text) == 16 and set(text.lower()) <= set("0123456789abcdef") else token_id(text)
+    organiser.order(revoked=sorted({*organiser.orders.revoked, name}))
+    print(f"Revoked {name}.")
+
+
+def ban(peer: Peer, folder: options.Dir = options.SEED_DIR) -> None:
+    """Shut a peer out."""
+    organiser = _organiser(folder)
+    from swarm_node.net.libp2p import is_multiaddr
+
+    if not (peer.isalnum() and len(peer) <= 64 and is_multiaddr(f"/p2p/{peer}")):
+        raise UserError(f"{printable(peer)!r} is not a peer id. Copy the `peer` field from `swarm-node status --json`.")
+    organiser.order(banned=sorted({*organiser.orders.banned, peer}))
+    print(f"Banned {peer}.")
+
+
+def unban(peer: Peer, folder: options.Dir = options.SEED_DIR) -> None:
+    """Let a banned peer in again."""
+    organiser = _organiser(folder)
+    if peer not in organiser.orders.banned:
+        raise UserError(
+            f"{printable(peer)!r} is not banned. The banned are: {', '.join(organiser.orders.banned) or 'none'}."
+        )
+    organiser.order(banned=[other for other in organiser.orders.banned if other != peer])
+    print(f"Unbanned {peer}.")
+
+
+def pause(folder: options.Dir = options.SEED_DIR) -> None:
+    """Commit the round and stop training. Peers stay."""
+    _organiser(folder).order(state="pause")
+    print("Paused. `swarm-node resume` goes on.")
+
+
+def resume(folder: options.Dir = options.SEED_DIR) -> None:
+    """Go on after `pause` or `stop`."""
+    _organiser(folder).order(state="train")
+    print("Resumed.")
+
+
+def stop(folder: options.Dir = options.SEED_DIR) -> None:
+    """Commit the round and finish the run. Peers exit."""
+    _organiser(folder).order(state="stop")
+    print("Stopping. The peers exit once a seed holds the last checkpoint.")
+
+
+def rollback(
+    round_: Annotated[int, Argument(metavar="ROUND", help="A round whose checkpoint the seed keeps.")],
+    folder: options.Dir = options.SEED_DIR,
+) -> None:
+    """Take the whole swarm back to a kept checkpoint."""
+    organiser = _organiser(folder)
+    from swarm_node.store.commits import CommitStore
+
+    store = CommitStore(organiser.folder.path, len(organiser.charter.run.model.stages))
+    store.load()
+    kept = {checkpoint[0].tip.round: checkpoint[0].hash for checkpoint in reversed(store.checkpoints())}
+    if round_ not in kept:
+        raise UserError(
+            f"Round {round_} is not kept. Choose one of: {', '.join(map(str, sorted(kept))) or 'none yet'}."
+        )
+    organiser.order(era=organiser.orders.era + 1, rollback_to=kept[round_])
+    print(f"Rolling back to round {round_}.")

@@ -1,0 +1,127 @@
+"""The commands that look at a run, a config or a model."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from swarm_node.cli import options
+from swarm_node.cli.process import run_async
+from swarm_node.errors import UserError
+from swarm_node.text import printable
+
+Model = Annotated[Path, Argument(metavar="FOLDER", help="An export.")]
+
+
+def status(join: options.Join, as_json: options.Json = False, invite: options.Invite = None) -> None:
+    """Show a running swarm: its progress, and who hosts which blocks."""
+    from rich.console import Console
+
+    from swarm_node.cli.display import block_map
+    from swarm_node.node.visitor import fetch_status
+
+    fields = run_async(fetch_status(join, invite)).model_dump()
+    if as_json:
+        print(json.dumps(fields, indent=1))
+    else:
+        console = Console()
+        console.width = console.width if console.is_terminal else 200
+        console.print(block_map(fields))
+
+
+def export(
+    out: Annotated[Path, Option(metavar="FOLDER", help="Where to write the model.")],
+    join: options.MaybeJoin = None,
+    folder: Annotated[Path | None, Option("--dir", help="A seed's folder, running or not.")] = None,
+    dtype: Annotated[Literal["fp32", "bf16"], Option(case_sensitive=False)] = "fp32",
+    merge: Annotated[bool, Option("--merge", help="For LoRA: merged weights instead of an adapter.")] = False,
+    invite: options.Invite = None,
+) -> None:
+    """Write the latest checkpoint as a Hugging Face model. Training can go on meanwhile."""
+    if (join is None) == (folder is None):
+        raise UserError("Say where the run is: give either --join ADDR or --dir DIR.")
+    from swarm_node.node.visitor import export_from_folder, export_from_swarm
+
+    if folder:
+        commit = export_from_folder(folder.expanduser(), out, dtype, merge)
+    else:
+        commit = run_async(export_from_swarm(join or "", invite, out, dtype, merge))
+    print(f"Wrote round {commit.tip.round} ({commit.tip.tokens:,} tokens) to {out}.")
+
+
+def evaluate(
+    folder: Model,
+    data: Annotated[Path, Option(metavar="FILE", help="Text, JSON Lines, CSV or Parquet.")],
+    text_field: Annotated[str, Option(help="The field or column that holds a document.")] = "text",
+    as_json: options.Json = False,
+    device: options.Device = None,
+) -> None:
+    """Measure an export's loss on a file."""
+    from swarm_node.tools.evaluate import evaluate_text
+
+    result = evaluate_text(folder, data, device, text_field)
+    line = f"loss {result['loss']:.4f} nats a token, perplexity {result['perplexity']:.2f}, {result['tokens']:,} tokens"
+    print(json.dumps(result) if as_json else line)
+
+
+def generate(
+    folder: Model,
+    prompt: Annotated[str, Option(metavar="TEXT")],
+    max_tokens: Annotated[int, Option(metavar="N")] = 200,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.8,
+    seed: int | None = None,
+    device: options.Device = None,
+) -> None:
+    """Continue a prompt with an export."""
+    from swarm_node.tools.generate import generate as sample
+
+    text = sample(folder, prompt, max_tokens, temperature, seed, device)
+    print("\n".join(printable(line.expandtabs(), len(text) * 8) for line in text.split("\n")))
+
+
+def check(config: options.Config = None, overrides: options.Set = None) -> None:
+    """Show a config's stages, memory and traffic, with nothing allocated."""
+    from rich.console import Console
+
+    from swarm_node.config.load import load_config
+
+    loaded = load_config(config, overrides or [])
+    from swarm_node.tools import check as tool
+
+    Console().print(tool.render(tool.check(loaded)))
+
+
+def prepare(
+    out: Annotated[Path, Option(metavar="FOLDER", help="Where to write the shards.")],
+    config: options.Config = None,
+    overrides: options.Set = None,
+) -> None:
+    """Turn a config's data into shards, to put behind a URL for `data.prepared`."""
+    from swarm_node.cli.display import progress
+    from swarm_node.config.load import load_config
+    from swarm_node.data.prepare import write_prepared
+
+    with progress() as bar:
+        write_prepared(load_config(config, overrides or []), out, bar.preparing)
+    print(f"Wrote {out}.")
+
+
+def doctor(
+    join: options.MaybeJoin = None,
+    folder: options.Dir = options.PEER_DIR,
+    device: options.Device = None,
+    invite: options.Invite = None,
+) -> None:
+    """Check that this machine can take part, and say what to do if not."""
+    from swarm_node.tools.doctor import examine
+
+    async def run() -> int:
+        failures = 0
+        async for finding in examine(join, folder.expanduser(), device, invite):
+            failures += finding.level == "FAIL"
+            print(f"{finding.level:<5}{finding.subject:<13}{printable(finding.text)}", flush=True)
+        return failures
+
+    if failures := run_async(run()):
+        raise UserError(f"{failures} check{'s' * (failures > 1)} failed. Each line above says what to do.")

@@ -1,0 +1,122 @@
+"""Getting a commit that others hold: by replaying deltas where that is less to download, else by fetching a state."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import random
+from collections.abc import Awaitable, Callable
+
+from swarm_node import aio
+from swarm_node.diloco.arithmetic import Arithmetic
+from swarm_node.diloco.context import Context
+from swarm_node.diloco.messages import HISTORY, MAX_HISTORY_BYTES, History, HistoryRequest
+from swarm_node.errors import BadData
+from swarm_node.net.rpc import CallFailed, Refused
+from swarm_node.store.commit import Commit, Tip
+from swarm_node.store.commits import MAX_HISTORY, CommitStore
+from swarm_node.transfer import READ_DELTA, Unavailable
+
+log = logging.getLogger(__name__)
+
+
+def tell_history(store: CommitStore, request: HistoryRequest) -> History:
+    lineage = itertools.islice(store.ancestry(store.get(request.hash)), MAX_HISTORY)
+    chain, size = [], 0
+    for commit in itertools.takewhile(lambda commit: commit.hash not in request.have, lineage):
+        if (size := size + len(commit.data) + 1) > MAX_HISTORY_BYTES:
+            break
+        chain.append(commit)
+    if not chain:
+        raise Refused("it does not hold that commit")
+    return History(whole=[store.is_whole(commit) for commit in chain], payload=b"\n".join(c.data for c in chain))
+
+
+class Follower:
+    def __init__(self, context: Context, stage: int) -> None:
+        self._context = context
+        self._store = context.store
+        self._stage = stage
+        self._sums = Arithmetic(context.board.run, stage, context.store.blobs)
+
+    async def approach(self, tip: Tip, reached: Callable[[Commit], Awaitable[None]]) -> None:
+        """Put `tip` or an ancestor of it in the store, reporting each commit on the way; or raise `Unavailable`.
+
+        A state may take many rounds to download. Its holders keep it meanwhile, and the deltas that follow it, so
+        the next call replays those.
+        """
+        if (known := self._store.get(tip.hash)) and self._store.is_whole(known):
+            return await reached(known)
+        chain, whole = await self._history(tip)
+        base = self._store.get(chain[-1].header.parent)
+        deltas = sum(part.blob.size for commit in chain for part in commit.header.slices)
+        if base and self._store.is_whole(base) and deltas <= chain[0].header.state.size:
+            with contextlib.suppress(Unavailable):
+                for commit in reversed(chain):
+                    await self._replay(base, commit)
+                    await reached(base := commit)
+                return
+        blobs = self._store.blobs
+        begun = (c for c, held in zip(chain, whole, strict=True) if held and blobs.partial(c.header.state).exists())
+        commit = next(begun, chain[0])
+        await self._download(commit)
+        await reached(commit)
+
+    def _holders(self) -> list[str]:
+        """Those who are furthest on first, in an order that differs between callers so as to spread the load."""
+        held = {p: h for p, h in self._context.board.view.holdings[self._stage].items() if p != self._context.board.me}
+        return sorted(random.sample(list(held), len(held)), key=lambda peer: held[peer].tip.rank, reverse=True)
+
+    async def _history(self, tip: Tip) -> tuple[list[Commit], list[bool]]:
+        have = [commit.hash for commit in self._store.whole(self._stage)[:16]]
+        request = HistoryRequest(stage=self._stage, hash=tip.hash, have=have)
+        for peer in self._holders()[:8]:
+            try:
+                reply = await self._context.calls.call(peer, HISTORY, request, 60, MAX_HISTORY_BYTES)
+                chain = [Commit.parse(line) for line in reply.payload.split(b"\n", MAX_HISTORY)]
+            except (CallFailed, BadData):
+                continue
+            linked = all(newer.header.parent == older.hash for newer, older in itertools.pairwise(chain))
+            if chain[0].tip == tip and linked and len(reply.whole) == len(chain) and all(map(self._fits, chain)):
+                return chain, reply.whole
+        raise Unavailable(f"nobody described commit {tip.hash[:12]}")
+
+    def _fits(self, commit: Commit) -> bool:
+        header, count = commit.header, len(commit.header.slices)
+        return (
+            header.stage == self._stage
+            and self._sums.is_state(header.state)
+            and count <= len(self._sums.pieces)
+            and all(part.blob.size == self._sums.encoded_size(i, count) for i, part in enumerate(header.slices))
+        )
+
+    async def _replay(self, parent: Commit, commit: Commit) -> None:
+        blobs, transfer, alive = self._store.blobs, self._context.transfer, self._context.board.view.beats
+        slices = commit.header.slices
+        for part in slices:
+            if not blobs.has(part.blob):
+                self._store.note(self._stage, part.blob)
+        # From its owner, so that no peer's traffic grows with the group.
+        await aio.every(
+            transfer.fetch(blobs, part.blob, [part.owner] * (part.owner in alive) + self._holders(), READ_DELTA, 1)
+            for part in slices
+        )
+        try:
+            state = await asyncio.to_thread(self._sums.apply, parent.header.state, [part.blob for part in slices])
+            self._store.note(self._stage, state)
+        except BadData:
+            state = None
+        if state != commit.header.state:
+            intact = [await asyncio.to_thread(blobs.verify, part.blob) for part in slices]
+            if await asyncio.to_thread(self._store.verify, parent) and all(intact):
+                raise BadData(f"commit {commit.hash[:12]} is not what its delta leads to")
+            raise Unavailable("our own copy was damaged")
+        await asyncio.to_thread(self._store.add, commit)
+
+    async def _download(self, commit: Commit) -> None:
+        state = commit.header.state
+        self._store.note(self._stage, state)
+        await self._context.transfer.fetch(self._store.blobs, state, self._holders())
+        if not await asyncio.to_thread(self._sums.is_finite, state):
+            raise BadData(f"commit {commit.hash[:12]} is not finite")
+        await asyncio.to_thread(self._store.add, commit)

@@ -1,0 +1,1 @@
+"""libp2p, the DHT, and calls between peers."""

@@ -1,0 +1,125 @@
+"""ADDR, the one line that a volunteer needs: multiaddrs that end in a peer id, and perhaps `/run/ID`."""
+
+import ipaddress
+import re
+import socket
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from swarm_node.errors import UserError
+from swarm_node.net.libp2p import is_multiaddr
+from swarm_node.text import printable
+
+MAX_ADDRESSES = 12
+_HOST = r"/(?:ip4|ip6|dns|dns4|dns6)/[^/\s]+/(?:tcp/\d+|udp/\d+/quic(?:-v1)?)"
+_PEER = r"/p2p/([1-9A-HJ-NP-Za-km-z]+)"
+_DIALABLE = re.compile(f"{_HOST}(?:{_PEER}/p2p-circuit)?")
+_ENTRY = re.compile(f"({_HOST}(?:/p2p/\\w+/p2p-circuit)?){_PEER}")
+_TCP = re.compile(r"/(ip4|ip6)/([^/]+)/tcp/(\d+)")
+
+
+def _dialable(address: str) -> str:
+    # Left to itself the daemon would also dial a Unix socket that a stranger named.
+    if not _DIALABLE.fullmatch(address):
+        raise ValueError("not a network address")
+    return address
+
+
+Addresses = Annotated[
+    list[Annotated[str, Field(max_length=400), AfterValidator(_dialable)]], Field(max_length=MAX_ADDRESSES)
+]
+
+
+@dataclass(frozen=True)
+class JoinAddress:
+    """Without `run`, the run must be signed by one of the `entries`."""
+
+    entries: dict[str, list[str]]
+    run: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "JoinAddress":
+        entries: dict[str, list[str]] = {}
+        run = None
+        for part in re.split(r"[,\s]+", text[:8000].strip("\ufeff \t\r\n,'\"")):
+            if match := re.fullmatch(r"/run/([0-9a-f]{32})", part):
+                run = match[1]
+            elif (match := _ENTRY.fullmatch(part)) and is_multiaddr(part):
+                entries.setdefault(match[2], []).append(match[1])
+            else:
+                entries = {}
+                break
+        if not entries:
+            raise UserError(
+                f"{printable(text, 300)!r} is not a join address. It looks like /ip4/203.0.113.7/tcp/31337/p2p/Qm...; "
+                "copy the whole line from the organiser's join.txt."
+            )
+        return cls(entries, run)
+
+    def __str__(self) -> str:
+        parts = [f"{address}/p2p/{peer}" for peer, addresses in self.entries.items() for address in addresses]
+        return ",".join(parts + ([f"/run/{self.run}"] if self.run else []))
+
+
+def check_multiaddrs(addresses: Sequence[str], flag: str) -> None:
+    for address in addresses:
+        unusable = flag == "--announce" and re.search(r"/(tcp|udp)/0\b", address)
+        if unusable or not (re.fullmatch(_HOST, address) and is_multiaddr(address)):
+            raise UserError(
+                f"{flag} {printable(address)!r} is not a multiaddr with a host and a port. "
+                f"Write it like /ip4/{'0.0.0.0' if flag == '--listen' else '203.0.113.7'}/tcp/31337."
+            )
+
+
+def tcp_endpoint(address: str) -> tuple[str, int] | None:
+    match = _TCP.fullmatch(address)
+    return (match[2], int(match[3])) if match else None
+
+
+def host_of(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    match = re.match(r"/ip[46]/([^/]+)", address)
+    return ipaddress.ip_address(match[1]) if match else None
+
+
+def is_loopback(address: str) -> bool:
+    host = host_of(address)
+    return host is not None and host.is_loopback
+
+
+def is_relayed(address: str) -> bool:
+    return "/p2p-circuit" in address
+
+
+def best_first(addresses: Iterable[str]) -> list[str]:
+    """Names and public addresses, then private ones, then loopback."""
+
+    def reach(address: str) -> int:
+        host = host_of(address)
+        return 0 if host is None or host.is_global else 2 if host.is_loopback else 1
+
+    return sorted((a for a in dict.fromkeys(addresses) if _DIALABLE.fullmatch(a)), key=reach)[:MAX_ADDRESSES]
+
+
+def claim_port(address: str, preferred: int = 0) -> str:
+    """The address with a port that is free now; port 0 becomes `preferred`, or any if that is taken.
+
+    The daemon shares ports (SO_REUSEPORT), so it would never report a taken one itself.
+    """
+    endpoint = tcp_endpoint(address)
+    if endpoint is None:
+        return address
+    host, port = endpoint
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, port or preferred), family=family) as probe:
+            return f"{address.rsplit('/', 1)[0]}/{probe.getsockname()[1]}"
+    except OSError as error:
+        if preferred and not port:
+            return claim_port(address)
+        raise UserError(
+            f"Cannot listen on port {port} of {host}: {str(error.strerror).split(' (')[0]}. "
+            "Stop the program that uses it, or choose another address with --listen."
+        ) from error

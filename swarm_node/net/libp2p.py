@@ -1,0 +1,202 @@
+"""The only module that imports hivemind: its libp2p daemon, its DHT and its key format.
+
+Private parts in use, pinned by tests/net/test_libp2p.py: `P2P._make_process_args`, `_child` and `_client.connect`.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from hivemind.dht.node import DHTNode
+from hivemind.dht.routing import DHTID
+from hivemind.dht.validation import DHTRecord, RecordValidatorBase
+from hivemind.p2p import P2P, PeerID
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, P2PDaemonError
+from hivemind.proto import crypto_pb2
+from hivemind.utils.logging import use_hivemind_log_handler
+from hivemind.utils.multiaddr import Multiaddr
+from hivemind.utils.serializer import MSGPackSerializer
+
+use_hivemind_log_handler("nowhere")
+logging.getLogger("hivemind").setLevel(logging.CRITICAL)
+
+# The same for every release, so that a peer of another protocol version can be told so.
+_PROTOCOL = "/swarm-node"
+_SHA256_MULTIHASH = b"\x12\x20"
+_RELAY_FLAGS = {
+    "relayDataLimit": 1 << 60,
+    "relayTimeLimit": "8760h",
+    "relayMaxCircuits": 1024,
+    "relayMaxReservations": 1024,
+    "relayBufferSize": 1 << 16,
+}
+
+Mode = Literal["plain", "relay", "relayed"]
+
+
+@dataclass(frozen=True)
+class DaemonOptions:
+    listen: tuple[str, ...]
+    identity: Path | None = None
+    announce: tuple[str, ...] = ()
+    mode: Mode = "plain"
+    relays: tuple[str, ...] = ()
+    upnp: bool = False
+
+
+@dataclass
+class Stream:
+    peer: str
+    address: str
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    def abort(self) -> None:
+        self.writer.transport.abort()
+
+
+def pack_private_key(der: bytes) -> bytes:
+    return bytes(crypto_pb2.PrivateKey(key_type=crypto_pb2.RSA, data=der).SerializeToString())
+
+
+def unpack_private_key(packed: bytes) -> bytes:
+    try:
+        return bytes(crypto_pb2.PrivateKey.FromString(packed).data)
+    except Exception as error:
+        raise ValueError("not a libp2p key") from error
+
+
+def peer_id_of(public_der: bytes) -> str:
+    packed = crypto_pb2.PublicKey(key_type=crypto_pb2.RSA, data=public_der).SerializeToString()
+    return str(PeerID(_SHA256_MULTIHASH + hashlib.sha256(packed).digest()).to_base58())
+
+
+def is_multiaddr(text: str) -> bool:
+    try:
+        return text.startswith("/") and bool(Multiaddr(text).to_bytes())
+    except Exception:  # each protocol's parser raises its own kind
+        return False
+
+
+class _FlaggedP2P(P2P):
+    @staticmethod
+    def _make_process_args(*args: Any, **flags: Any) -> list[str]:
+        # With relay discovery on, a peer behind NAT takes three minutes to use even the relays that it was given.
+        relays = bool(flags.get("forceReachabilityPublic"))
+        extra = {"relayDiscovery": False, **(_RELAY_FLAGS if relays else {})}
+        return list(P2P._make_process_args(*args, **flags, **extra))
+
+
+@contextlib.contextmanager
+def _as_connection_error() -> Iterator[None]:
+    try:
+        yield
+    except (ControlFailure, P2PDaemonError, EOFError, ValueError) as error:
+        raise ConnectionError(str(error)) from error
+
+
+class Daemon:
+    """One libp2p daemon process. Whatever goes wrong with it is an `OSError`."""
+
+    def __init__(self, p2p: Any) -> None:
+        self._p2p = p2p
+        self.id: str = p2p.peer_id.to_base58()
+        self.pid: int = p2p._child.pid
+
+    @classmethod
+    async def start(cls, options: DaemonOptions) -> "Daemon":
+        with _as_connection_error():
+            p2p = await _FlaggedP2P.create(
+                host_maddrs=options.listen,
+                announce_maddrs=options.announce or None,
+                identity_path=options.identity and str(options.identity),
+                check_if_identity_free=False,  # the check would start a second daemon with port mapping on
+                nat_port_map=options.upnp,
+                dht_mode="client" if options.mode == "relayed" else "server",
+                force_reachability={"relay": "public", "relayed": "private"}.get(options.mode),
+                use_auto_relay=bool(options.relays),
+                trusted_relays=options.relays or None,
+                startup_timeout=60,
+            )
+        return cls(p2p)
+
+    async def addresses(self) -> list[str]:
+        with _as_connection_error():
+            return [str(address).rsplit("/p2p/", 1)[0] for address in await self._p2p.get_visible_maddrs(latest=True)]
+
+    async def connect(self, peer: str, addresses: Sequence[str]) -> None:
+        with _as_connection_error():
+            await self._p2p._client.connect(PeerID.from_base58(peer), [Multiaddr(a) for a in addresses])
+
+    async def open(self, peer: str) -> Stream:
+        with _as_connection_error():
+            info, reader, writer = await self._p2p.call_binary_stream_handler(PeerID.from_base58(peer), _PROTOCOL)
+        return Stream(peer, str(info.addr), reader, writer)
+
+    async def serve(self, handler: Callable[[Stream], Awaitable[None]]) -> None:
+        async def accept(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            await handler(Stream(info.peer_id.to_base58(), str(info.addr), reader, writer))
+
+        with _as_connection_error():
+            await self._p2p.add_binary_stream_handler(_PROTOCOL, accept)
+
+    async def exited(self) -> None:
+        await self._p2p._child.wait()
+
+    async def stop(self) -> None:
+        try:
+            await asyncio.wait_for(self._p2p.shutdown(), 1)
+        except TimeoutError:
+            self._p2p._child.kill()
+            await self.exited()
+
+
+class _Validator(RecordValidatorBase):
+    def __init__(self, key: str, accepts: Callable[[str, bytes, float], bool]) -> None:
+        self._key = DHTID.generate(source=key).to_bytes()
+        self._accepts = accepts
+
+    def validate(self, record: DHTRecord) -> bool:
+        try:
+            subkey, value = MSGPackSerializer.loads(record.subkey), MSGPackSerializer.loads(record.value)
+        except Exception:  # a record with no subkey lands here: it would erase all the others
+            return False
+        shaped = record.key == self._key and isinstance(subkey, str) and isinstance(value, bytes)
+        return shaped and self._accepts(subkey, value, record.expiration_time)
+
+
+class Dht:
+    """One dictionary in hivemind's DHT. `accepts(subkey, value, expiry)` guards every record that passes through."""
+
+    def __init__(self, node: Any, key: str) -> None:
+        self._node = node
+        self._key = key
+
+    @classmethod
+    async def start(cls, daemon: Daemon, key: str, accepts: Callable[[str, bytes, float], bool], client: bool) -> "Dht":
+        with _as_connection_error():
+            node = await DHTNode.create(
+                daemon._p2p,
+                client_mode=client,
+                record_validator=_Validator(key, accepts),
+                cache_locally=False,
+                cache_on_store=False,
+                cache_nearest=0,
+                cache_refresh_before_expiry=0,
+            )
+        return cls(node, key)
+
+    async def introduce(self, peer: str) -> None:
+        await self._node.protocol.call_ping(PeerID.from_base58(peer))
+
+    async def put(self, subkey: str, value: bytes, expiry: float) -> bool:
+        return bool(await self._node.store(self._key, value, expiry, subkey=subkey))
+
+    async def get(self) -> dict[str, bytes]:
+        found = await self._node.get(self._key, latest=True)
+        return {subkey: entry.value for subkey, entry in found.value.items()} if found else {}

@@ -1,0 +1,129 @@
+"""A node's link to the swarm: its daemon, kept running in the mode that its reachability calls for."""
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+
+from swarm_node.errors import UserError
+from swarm_node.net.address import best_first, host_of, is_loopback, is_relayed, tcp_endpoint
+from swarm_node.net.libp2p import Daemon, DaemonOptions, Stream
+from swarm_node.net.reachability import DIAL_BACK, DialBack, dial_back, relay_carries_traffic
+from swarm_node.net.rpc import Gate, Rpc
+
+log = logging.getLogger(__name__)
+
+_RELAY_STARTS = 12
+_RELAYS_USED = 3
+
+
+class Network:
+    def __init__(self, options: DaemonOptions, gate: Gate, upload_rate: float | None = None) -> None:
+        self.options = options
+        self.rpc = Rpc(self._dial, gate, upload_rate)
+        self.rpc.serve(DIAL_BACK, dial_back)
+        self.book: dict[str, list[str]] = {}
+        self.addresses: list[str] = []
+        self.relays: set[str] = set()
+        self.clock_error = 0.0
+        self.daemon: Daemon
+        self._running = False
+        self._observed: list[str] = []
+        self._switching = asyncio.Lock()
+
+    async def start(self) -> None:
+        try:
+            await self._launch()
+        except OSError as error:
+            raise UserError(f"The libp2p daemon did not start ({error}). Run `swarm-node doctor`.") from error
+
+    async def stop(self) -> None:
+        self.rpc.drop_all()
+        if self._running:
+            self._running = False
+            await self.daemon.stop()
+
+    async def watch(self) -> None:
+        """Start the daemon again whenever it dies."""
+        while True:
+            daemon = self.daemon
+            await daemon.exited()
+            async with self._switching:
+                if daemon is self.daemon:
+                    await asyncio.sleep(0.2)
+                    log.warning("The libp2p daemon stopped; starting it again.")
+                    await self._restart()
+
+    async def learn_reachability(self, helper: str) -> bool:
+        """Ask a peer to dial us. If it gets through on a public address, become a relay for others."""
+        ports = [endpoint[1] for address in self.addresses if (endpoint := tcp_endpoint(address))]
+        result = await self.rpc.call(helper, DIAL_BACK, DialBack(port=ports[0] if ports else 0), 15)
+        self.clock_error = time.time() - result.time
+        self._observed = best_first([result.address or ""])
+        await self._list_addresses()
+        return bool(self._observed or self.options.announce)
+
+    @property
+    def is_public(self) -> bool:
+        hosts = map(host_of, [*self.options.announce, *self._observed])
+        return any(host is None or host.is_global for host in hosts)
+
+    async def become_relay(self) -> None:
+        await self._switch(replace(self.options, mode="relay", relays=()))
+
+    async def use_relays(self, relays: list[str]) -> None:
+        """Be reached through these peers. The daemon takes its relays only when it starts."""
+        self.relays = set(relays[:_RELAYS_USED])
+        routes = tuple(
+            f"{address}/p2p/{relay}"
+            for relay in self.relays
+            for address in self.book[relay][:2]
+            if not is_relayed(address)
+        )
+        await self._switch(replace(self.options, mode="relayed", relays=routes))
+
+    async def _switch(self, options: DaemonOptions) -> None:
+        async with self._switching:
+            self.options = options
+            await self._restart()
+
+    async def _restart(self) -> None:
+        await self.stop()
+        while True:
+            try:
+                return await self._launch()
+            except OSError as error:
+                log.warning("The libp2p daemon did not start: %s", error)
+                await self.stop()
+                await asyncio.sleep(3)
+
+    async def _launch(self) -> None:
+        for _ in range(_RELAY_STARTS):
+            await self.stop()
+            self.daemon = await Daemon.start(self.options)
+            self._running = True
+            if await self._relay_is_sound():
+                break
+        else:
+            log.warning("This node's relay cuts connections short, so peers behind NAT cannot rely on it.")
+        await self.daemon.serve(self.rpc.accept)
+        await self._list_addresses()
+
+    async def _relay_is_sound(self) -> bool:
+        listening = [address for address in self.options.listen if tcp_endpoint(address)]
+        if self.options.mode != "relay" or all(map(is_loopback, listening)):
+            return True
+        local = listening[0].replace("/0.0.0.0/", "/127.0.0.1/").replace("/ip6/::/", "/ip6/::1/")
+        return await relay_carries_traffic(f"{local}/p2p/{self.daemon.id}")
+
+    async def _list_addresses(self) -> None:
+        own = best_first([*self._observed, *(a for a in await self.daemon.addresses() if not is_relayed(a))])
+        # The daemon leaves out relays on private addresses, which serve a LAN or a Docker host well.
+        circuits = [f"{route}/p2p-circuit" for route in self.options.relays]
+        self.addresses = best_first([a for a in own[:6] if not is_loopback(a)] + circuits or own)
+
+    async def _dial(self, peer: str) -> Stream:
+        async with self._switching:  # our own restart must not look like everyone else's death
+            daemon = self.daemon
+        await daemon.connect(peer, self.book.get(peer, []))
+        return await daemon.open(peer)

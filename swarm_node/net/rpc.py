@@ -1,0 +1,248 @@
+"""Calls between peers, on pooled streams that carry one call at a time. Every call has a deadline."""
+
+import asyncio
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, Protocol, TypeVar
+
+from swarm_node.aio import Pace, now
+from swarm_node.errors import BadData
+from swarm_node.net.address import is_relayed
+from swarm_node.net.libp2p import Stream
+from swarm_node.net.wire import VERSION, Envelope, Message, frame_head, parse, read_head
+from swarm_node.text import printable, short
+
+log = logging.getLogger(__name__)
+
+MAX_STREAMS = 160  # from one peer: twice the most microbatches in flight, and some for everything else
+_IDLE_SECONDS = 60
+_TRANSFER_SECONDS = 600
+
+Q = TypeVar("Q", bound=Message)
+R = TypeVar("R", bound=Message)
+Traffic = Literal["pipeline", "averaging", "transfer", "control"]
+
+
+class CallFailed(Exception):
+    """The peer is gone, too slow, or answered nonsense."""
+
+
+class Refused(CallFailed):
+    """The peer is there and said no. Handlers raise it to say so."""
+
+
+class NotAdmitted(Refused):
+    """The peer does not accept us at all: another run, another version, or no valid invitation."""
+
+
+@dataclass(frozen=True)
+class Method(Generic[Q, R]):
+    name: str
+    request: type[Q]
+    reply: type[R]
+    traffic: Traffic = "control"
+    rate: float = 50  # calls a second on one stream; more are delayed
+
+
+@dataclass(frozen=True)
+class Caller:
+    peer: str
+    address: str = ""
+
+
+class Gate(Protocol):
+    run: str
+    credential: bytes | None
+
+    def refusal(self, peer: str, credential: bytes | None) -> str | None: ...
+
+
+class Calls(Protocol):
+    """What the layers above need of the network. Simulations stand in for it."""
+
+    async def call(self, peer: str, method: Method[Q, R], request: Q, seconds: float, max_payload: int = 0) -> R: ...
+
+    def serve(
+        self, method: Method[Q, R], handler: Callable[[Caller, Q], Awaitable[R]], max_payload: int = 0
+    ) -> None: ...
+
+
+@dataclass(eq=False)
+class _Line:
+    stream: Stream
+    credential: bytes | None = None
+    used: bool = False
+    idle_since: float = 0
+    paces: dict[str, Pace] = field(default_factory=dict)
+
+
+class Rpc:
+    def __init__(self, dial: Callable[[str], Awaitable[Stream]], gate: Gate, upload_rate: float | None = None) -> None:
+        self.gate = gate
+        self.bytes_sent: Counter[str] = Counter(pipeline=0, averaging=0, transfer=0, control=0)
+        self.bytes_received = 0
+        self._dial = dial
+        self._upload = Pace(upload_rate) if upload_rate else None
+        self._handlers: dict[str, tuple[Method[Any, Any], Callable[[Caller, Any], Awaitable[Any]], int]] = {}
+        self._idle: dict[str, list[_Line]] = defaultdict(list)
+        self._calling: dict[str, set[_Line]] = defaultdict(set)
+        self._serving: dict[str, set[_Line]] = defaultdict(set)
+        self._drops: Counter[str] = Counter()
+
+    def serve(self, method: Method[Q, R], handler: Callable[[Caller, Q], Awaitable[R]], max_payload: int = 0) -> None:
+        self._handlers[method.name] = (method, handler, max_payload)
+
+    async def call(self, peer: str, method: Method[Q, R], request: Q, seconds: float, max_payload: int = 0) -> R:
+        """The peer's reply, or `CallFailed`. The peer may have handled a failed call, and rarely handles one twice."""
+        try:
+            async with asyncio.timeout(seconds):
+                drops = self._drops[peer]
+                if line := self._take_idle(peer):
+                    try:
+                        return await self._exchange(line, method, request, max_payload)
+                    except (OSError, EOFError):
+                        if self._drops[peer] != drops:
+                            raise
+                        self._close_idle(peer)  # it may have restarted since we last spoke
+                return await self._exchange(_Line(await self._dial(peer)), method, request, max_payload)
+        except (OSError, EOFError, BadData) as error:
+            cause = f"no answer in {seconds:.0f} s" if isinstance(error, TimeoutError) else printable(str(error), 300)
+            raise CallFailed(f"{short(peer)}: {cause or 'the connection closed'}") from error
+
+    def drop(self, peer: str) -> None:
+        """Fail every call to a peer now, without waiting for their deadlines."""
+        self._drops[peer] += 1
+        self._close_idle(peer)
+        for line in self._calling.get(peer, ()):
+            line.stream.abort()
+
+    def drop_all(self) -> None:
+        for peer in {*self._idle, *self._calling}:
+            self.drop(peer)
+        for lines in self._serving.values():
+            for line in lines:
+                line.stream.abort()
+
+    def is_direct(self, peer: str) -> bool:
+        lines = [*self._idle.get(peer, ()), *self._calling.get(peer, ()), *self._serving.get(peer, ())]
+        return any(not is_relayed(line.stream.address) for line in lines)
+
+    def _take_idle(self, peer: str) -> _Line | None:
+        idle = self._idle[peer]
+        while idle and now() - idle[0].idle_since > _IDLE_SECONDS:
+            idle.pop(0).stream.abort()
+        return idle.pop() if idle else None
+
+    def _close_idle(self, peer: str) -> None:
+        for line in self._idle.pop(peer, ()):
+            line.stream.abort()
+
+    async def _exchange(self, line: _Line, method: Method[Q, R], request: Q, max_payload: int) -> R:
+        peer = line.stream.peer
+        fresh = not line.used
+        self._calling[peer].add(line)
+        try:
+            await self._send(line, method.traffic, request, method=method.name)
+            envelope, size = await read_head(line.stream.reader)
+            line.credential = envelope.credential or line.credential
+            if envelope.method == "closed":
+                raise NotAdmitted(printable(envelope.error or ""))
+            if reason := self._mismatch(envelope) or self.gate.refusal(peer, line.credential):
+                raise BadData(f"we turned it away: {reason}")
+            if size > max_payload:
+                raise BadData(f"a reply of {size} bytes")
+            payload = await line.stream.reader.readexactly(size)
+        except BaseException:
+            line.stream.abort()
+            raise
+        finally:
+            self._calling[peer].discard(line)
+        self.bytes_received += size
+        if fresh:
+            line.idle_since = now()
+        self._release(line)
+        if envelope.error is not None:
+            raise Refused(printable(envelope.error))
+        return parse(method.reply, {**envelope.body, "payload": payload})
+
+    def _release(self, line: _Line) -> None:
+        # A relayed stream keeps the age that it was born with, so a link that hole punching made direct gets used.
+        if not is_relayed(line.stream.address):
+            line.idle_since = now()
+        idle = self._idle[line.stream.peer]
+        idle.append(line)
+        idle.sort(key=lambda other: other.idle_since)
+
+    def _mismatch(self, envelope: Envelope) -> str | None:
+        if envelope.version != VERSION:
+            return f"protocol version {envelope.version} met version {VERSION}; install the organiser's release"
+        if envelope.run and self.gate.run and envelope.run != self.gate.run:
+            return "that address belongs to another run; check the address, or use a new --dir"
+        return None
+
+    async def _send(self, line: _Line, traffic: Traffic, message: Message, **fields: Any) -> None:
+        credential = None if line.used else self.gate.credential
+        line.used = True
+        body = message.model_dump(exclude_defaults=True)
+        envelope = Envelope(version=VERSION, run=self.gate.run, credential=credential, body=body, **fields)
+        head = frame_head(envelope, len(message.payload))
+        if self._upload and traffic != "control":
+            await self._upload.spend(len(head) + len(message.payload))
+        if line.stream.writer.is_closing():
+            raise ConnectionResetError
+        self.bytes_sent[traffic] += len(head) + len(message.payload)
+        line.stream.writer.writelines((head, message.payload))
+        await line.stream.writer.drain()
+
+    async def accept(self, stream: Stream) -> None:
+        line, lines = _Line(stream), self._serving[stream.peer]
+        lines.add(line)
+        try:
+            while len(lines) <= MAX_STREAMS:
+                await self._answer(line)
+        except (NotAdmitted, BadData) as error:
+            await self._turn_away(line, str(error))
+        except (OSError, EOFError):
+            pass
+        finally:
+            stream.writer.close()
+            lines.discard(line)
+            if not lines:
+                del self._serving[stream.peer]
+
+    async def _turn_away(self, line: _Line, reason: str) -> None:
+        log.debug("turned %s away: %s", short(line.stream.peer), reason)
+        try:
+            async with asyncio.timeout(2):
+                await self._send(line, "control", Message(), method="closed", error=reason)
+                await line.stream.reader.read(1)  # closing first could reset the stream before the reason is read
+        except OSError:
+            pass
+
+    async def _answer(self, line: _Line) -> None:
+        stream = line.stream
+        async with asyncio.timeout(2 * _IDLE_SECONDS):
+            envelope, size = await read_head(stream.reader)
+        line.credential = envelope.credential or line.credential
+        if reason := self._mismatch(envelope) or self.gate.refusal(stream.peer, line.credential):
+            raise NotAdmitted(reason)
+        if envelope.method not in self._handlers:
+            if size:
+                raise ConnectionResetError
+            return await self._send(line, "control", Message(), error="it does not serve that yet")
+        method, handler, max_payload = self._handlers[envelope.method]
+        if size > max_payload:
+            raise BadData(f"a request of {size} bytes is over the limit of {max_payload}")
+        await line.paces.setdefault(method.name, Pace(method.rate)).spend()
+        async with asyncio.timeout(_TRANSFER_SECONDS):
+            payload = await stream.reader.readexactly(size)
+        self.bytes_received += size
+        request = parse(method.request, {**envelope.body, "payload": payload})
+        try:
+            reply, error = await handler(Caller(stream.peer, stream.address), request), None
+        except (CallFailed, BadData, OSError) as refusal:
+            reply, error = Message(), str(refusal)[:1000]
+        async with asyncio.timeout(_TRANSFER_SECONDS):
+            await self._send(line, method.traffic, reply, error=error)

@@ -1,0 +1,74 @@
+"""Frames on a stream: two lengths, a msgpack header, and raw bytes."""
+
+import asyncio
+import struct
+from typing import Annotated, Any, TypeVar
+
+import msgpack
+from pydantic import BaseModel, ConfigDict, Field
+
+from swarm_node.errors import BadData
+
+VERSION = 1
+MAX_HEADER_BYTES = 256 * 1024
+_LENGTHS = struct.Struct("<II")
+
+PeerId = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}$")]
+Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+Seconds = Annotated[float, Field(ge=0, le=1e7)]
+M = TypeVar("M", bound=BaseModel)
+
+
+class Record(BaseModel):
+    """Unknown fields are ignored, so that a later release can add some."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Message(Record):
+    """A request or a reply. Its payload travels after the header, uninterpreted."""
+
+    payload: bytes = Field(b"", exclude=True, repr=False)
+
+
+def parse(kind: type[M], fields: Any) -> M:
+    try:
+        return kind.model_validate(fields)
+    except ValueError as error:
+        raise BadData(f"a malformed {kind.__name__}") from error
+
+
+def unpack(kind: type[M], data: bytes) -> M:
+    try:
+        fields = msgpack.unpackb(data, strict_map_key=False, max_ext_len=0)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise BadData(f"a malformed {kind.__name__}") from error
+    return parse(kind, fields)
+
+
+def pack(record: BaseModel) -> bytes:
+    return bytes(msgpack.packb(record.model_dump(exclude_defaults=True)))
+
+
+class Envelope(Record):
+    """The header of every frame. Its first three fields stay as they are in every protocol version."""
+
+    version: int
+    run: str = Field(max_length=64)
+    error: str | None = Field(None, max_length=1000)
+    method: str = Field("", max_length=32)
+    credential: bytes | None = Field(None, max_length=2048, description="Sent once a stream in each direction.")
+    body: dict[str, Any] = {}
+
+
+def frame_head(envelope: Envelope, payload_size: int) -> bytes:
+    header = pack(envelope)
+    return _LENGTHS.pack(len(header), payload_size) + header
+
+
+async def read_head(reader: asyncio.StreamReader) -> tuple[Envelope, int]:
+    """The next header, and the size of the payload behind it, which the caller must check before it reads."""
+    header_size, payload_size = _LENGTHS.unpack(await reader.readexactly(_LENGTHS.size))
+    if header_size > MAX_HEADER_BYTES:
+        raise BadData(f"a header of {header_size} bytes")
+    return unpack(Envelope, await reader.readexactly(header_size)), payload_size

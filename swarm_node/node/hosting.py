@@ -1,0 +1,167 @@
+"""One span for as long as a peer hosts it: loading it, serving it, handing it over."""
+
+import asyncio
+import logging
+
+from swarm_node import aio
+from swarm_node.diloco.keeper import Keeper
+from swarm_node.model.load import load_stage, needed_files
+from swarm_node.node.capacity import Capacity
+from swarm_node.node.member import Member
+from swarm_node.pipeline.feeder import Feeder
+from swarm_node.pipeline.meter import Meter
+from swarm_node.pipeline.reader import Library, Reader
+from swarm_node.pipeline.span import Span
+from swarm_node.pipeline.worker import Worker
+from swarm_node.replica.compute import Compute, OutOfMemory, Priority
+from swarm_node.replica.replica import Replica
+from swarm_node.transfer import Unavailable
+
+log = logging.getLogger(__name__)
+
+_SAVE_SECONDS = 30
+_SAVE_SHARE = 0.01  # of the time, at most
+
+
+class Hosting:
+    def __init__(
+        self,
+        member: Member,
+        capacity: Capacity,
+        compute: Compute,
+        library: Library,
+        meter: Meter,
+        span: tuple[int, int],
+    ) -> None:
+        self.span = span
+        self.worker: Worker | None = None
+        self.reader = Reader(member.board, library)
+        self._member = member
+        self._board = member.board
+        self._capacity = capacity
+        self._compute = compute
+        self._library = library
+        self._meter = meter
+        self._keepers = member.keepers[span[0] : span[1]]
+        self._replicas: list[Replica] = []
+        self._tasks = aio.Tasks()
+        self._shrunk_at = -1.0
+
+    async def run(self) -> None:
+        """Until cancelled. Raises `OutOfMemory` if even the lightest load does not fit."""
+        try:
+            await self._load()
+            self._tasks.spawn(self._keep_optimizers_saved())
+            await self._tasks.failure()
+        finally:
+            if self.worker:
+                self.worker.closed = True
+            await self._tasks.close()
+            for keeper in self._keepers:
+                keeper.detach()
+            self.worker, self._replicas = None, []
+
+    async def _load(self) -> None:
+        capacity, run = self._capacity, self._member.run
+        load = capacity.load_for(self.span)
+        fresh = [keeper.held is None and self._board.view.highest_round == 0 for keeper in self._keepers]
+        for keeper, initial in zip(self._keepers, fresh, strict=True):
+            self._replicas.append(replica := await self._load_stage(keeper.stage, initial))
+            replica.stage.frugal = load.frugal
+            if initial:
+                await keeper.begin(replica)
+        span = Span(run, self.span[0], self._replicas, capacity.device, capacity.precision)
+        self.worker = Worker(span, self._board, self._member.rpc, self._compute, self._meter, self)
+        self.worker.capacity = load.in_flight
+        for keeper, replica in zip(self._keepers, self._replicas, strict=True):
+            keeper.attach(replica, self.reader.positions if keeper.stage == 0 else dict)
+        if self.span[0] == 0:
+            first = self._keepers[0]
+            feeder = Feeder(self._board, self.worker, self.reader, self._library, self._meter, lambda: first.serving)
+            self._tasks.spawn(feeder.run())
+
+    async def _load_stage(self, index: int, initial: bool) -> Replica:
+        run, capacity = self._member.run, self._capacity
+        blobs = {name: run.model.files[name] for name in needed_files(run, index, initial=initial)}
+        for name, blob in blobs.items():
+            while not await asyncio.to_thread(self._library.files.verify, blob):
+                try:
+                    await self._library.get(blob)
+                except (Unavailable, OSError) as error:
+                    log.info("Waiting for the pretrained weights in %s: %s.", name, error)
+                    await asyncio.sleep(10)
+
+        def build() -> Replica:
+            files = {name: self._library.files.path(blob) for name, blob in blobs.items()}
+            stage = load_stage(run, index, capacity.device, capacity.precision, files, initial=initial)
+            versioned = self.span[1] < len(run.model.stages)
+            replica = Replica(stage, run.config.training, capacity.precision, self._compute, versioned)
+            replica.load_optimizer(self._member.link.folder.optimizer(index))
+            return replica
+
+        return await self._compute.run(Priority.FORWARD, build)
+
+    @property
+    def steps(self) -> int:
+        return self._replicas[-1].steps if self._replicas else 0
+
+    async def save_optimizers(self) -> None:
+        for keeper, replica in zip(self._keepers, self._replicas, strict=False):
+            if replica.steps:
+                await replica.save_optimizer(self._member.link.folder.optimizer(keeper.stage))
+
+    async def _keep_optimizers_saved(self) -> None:
+        while True:
+            saved = self._board.view.round
+            while self._board.view.round == saved:
+                await self._board.changed.wait(5)
+            started = aio.now()
+            await self.save_optimizers()
+            await asyncio.sleep(max(_SAVE_SECONDS, (aio.now() - started) / _SAVE_SHARE))
+
+    async def hand_over(self, seconds: float) -> None:
+        """Take no more work, have ours committed, and wait until somebody else holds it."""
+        self._board.update(True, leaving=True)
+        owed = {keeper.stage: keeper.held.hash for keeper in self._keepers if keeper.held and keeper.pending}
+
+        def is_done(keeper: Keeper) -> bool:
+            view, held = self._board.view, keeper.held
+            if held is None:
+                return True
+            if owed.get(keeper.stage) == held.hash and (any(view.pending.values()) or not view.aligned):
+                return False
+            staying = [beat for beat in view.beats.values() if not beat.leaving]
+            tips = [beat.holdings[keeper.stage].tip for beat in staying if keeper.stage in beat.holdings]
+            return not staying or any(tip.rank >= held.tip.rank for tip in tips)
+
+        deadline = aio.now() + seconds
+        while aio.now() < deadline and not all(map(is_done, self._keepers)):
+            await self._board.changed.wait(0.2)
+
+    def worked(self) -> None:
+        for keeper in self._keepers:
+            keeper.publish()
+
+    def suspect(self, peer: str) -> None:
+        self._member.roster.suspect(peer)
+
+    def ran_out_of_memory(self) -> None:
+        """Fewer in flight, then recomputation, then one at a time; after that the span has to shrink."""
+        worker = self.worker
+        if worker is None or aio.now() - self._shrunk_at < 1:  # those in flight fail together
+            return
+        self._shrunk_at = aio.now()
+        frugal = self._replicas[0].stage.frugal
+        if min(worker.capacity, worker.in_flight) > 2 and not worker.span.ends_model:
+            worker.capacity = max(2, min(worker.capacity, worker.in_flight) // 2)
+        elif not frugal:
+            for replica in self._replicas:
+                replica.stage.frugal = True
+        elif worker.capacity > 1 and not worker.span.ends_model:
+            worker.capacity = 1
+        else:
+            return self.crashed(OutOfMemory())
+        log.warning("Out of memory; going on with a lighter load.")
+
+    def crashed(self, error: Exception) -> None:
+        self._tasks.fail(error)

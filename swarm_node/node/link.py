@@ -1,0 +1,148 @@
+"""From an address to a run: a node's identity, its daemon, and the first call that it makes."""
+
+import asyncio
+import logging
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from swarm_node import aio
+from swarm_node.errors import BadData, UserError
+from swarm_node.net.access import MAX_RUN_BYTES, Access, Charter
+from swarm_node.net.address import JoinAddress, check_multiaddrs, claim_port, is_loopback, tcp_endpoint
+from swarm_node.net.identity import Identity, new_key
+from swarm_node.net.libp2p import DaemonOptions, Mode
+from swarm_node.net.network import Network
+from swarm_node.net.rpc import CallFailed, Method, NotAdmitted
+from swarm_node.net.wire import Message
+from swarm_node.settings import NodeSettings
+from swarm_node.store.files import write_atomically
+from swarm_node.store.folder import Folder
+from swarm_node.text import printable
+
+log = logging.getLogger(__name__)
+
+JOIN = Method("join", Message, Message, rate=1)
+JOIN_SECONDS = 25
+_JOIN_FILE_SECONDS = 3600
+
+
+@dataclass
+class Link:
+    folder: Folder
+    identity: Identity
+    access: Access
+    network: Network
+
+    async def fetch_charter(self, address: JoinAddress, seconds: float | None = None) -> tuple[str, Charter]:
+        """The run, from whichever entry answers first."""
+        self.network.book |= address.entries
+        failures: dict[str, CallFailed] = {}
+
+        async def ask(peer: str) -> tuple[str, bytes]:
+            while True:
+                try:
+                    return peer, (await self.network.rpc.call(peer, JOIN, Message(), 300, MAX_RUN_BYTES)).payload
+                except NotAdmitted as refusal:
+                    raise UserError(f"The swarm refused this peer: {refusal}.") from refusal
+                except CallFailed as failure:
+                    failures[peer] = failure
+                    await asyncio.sleep(1)
+
+        async def give_up() -> tuple[str, bytes]:
+            await asyncio.sleep(seconds or JOIN_SECONDS)
+            while len(failures) < len(address.entries):  # one may be sending a large run over a slow link
+                await asyncio.sleep(1)
+            raise UserError(_nobody_answered(address, " ".join(map(str, failures.values()))))
+
+        peer, data = await aio.first(*map(ask, address.entries), give_up())
+        try:
+            charter = Charter.open(data)
+        except BadData as error:
+            raise UserError(f"Cannot join: {error}. Install the organiser's release.") from error
+        if not leads_to(address, charter):
+            raise UserError("The run at that address is not signed by it. Copy the whole line from join.txt.")
+        return peer, charter
+
+
+def leads_to(address: JoinAddress, charter: Charter) -> bool:
+    return address.run == charter.id if address.run else charter.organiser in address.entries
+
+
+def _nobody_answered(address: JoinAddress, causes: str) -> str:
+    hosts = ", ".join(host for hosts in address.entries.values() for host in hosts)
+    if "peer id mismatch" in causes:
+        return f"Another node answers at {hosts}: the run has been replaced. Ask the organiser for the new address."
+    return (
+        f"Nobody answers at {hosts}. Check that the seed is running and that its port is open, "
+        "then try `swarm-node doctor --join ADDR`."
+    )
+
+
+async def read_address(text: str) -> JoinAddress:
+    """ADDR itself, or the path of a join.txt, which a seed that is starting beside us may not have written yet."""
+    if not text.lower().endswith(".txt"):
+        return JoinAddress.parse(text)
+    path, deadline = Path(text), aio.now() + _JOIN_FILE_SECONDS
+    if not path.exists():
+        log.info("Waiting for a seed to write %s.", printable(text))
+    while not path.is_file():
+        if aio.now() > deadline:
+            raise UserError(f"{printable(text)} did not appear. Start the seed, or give --join the address itself.")
+        await asyncio.sleep(0.1)
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return JoinAddress.parse(file.read(8000))
+
+
+def stored_charter(folder: Folder) -> Charter | None:
+    if not folder.charter.exists():
+        return None
+    try:
+        return Charter.open(folder.charter.read_bytes())
+    except BadData as error:
+        raise UserError(f"Cannot read {folder.charter}: {error}. Copy it from any other node of the run.") from error
+
+
+def ensure_identity(folder: Folder) -> Identity:
+    if not folder.identity.exists():
+        write_atomically(folder.identity, new_key(), mode=0o600)
+    return Identity(folder.identity)
+
+
+def listen_addresses(settings: NodeSettings, folder: Folder, fixed_port: bool) -> tuple[str, ...]:
+    """With the port of the last start. A seed must have it, because its ADDR is out there."""
+    check_multiaddrs(settings.listen, "--listen")
+    check_multiaddrs(settings.announce, "--announce")
+    first, *others = settings.listen or ("/ip4/0.0.0.0/tcp/0",)
+    port = folder.memo().port
+    if fixed_port and port and first.endswith("/tcp/0"):
+        first = f"{first.removesuffix('0')}{port}"
+    return (claim_port(first, port), *map(claim_port, others))
+
+
+@asynccontextmanager
+async def open_link(settings: NodeSettings, folder: Folder, mode: Mode = "plain") -> AsyncIterator[Link]:
+    """The folder must be locked."""
+    listen = listen_addresses(settings, folder, fixed_port=mode == "relay")
+    identity = ensure_identity(folder)
+    folder.remember(port=(tcp_endpoint(listen[0]) or ("", 0))[1])
+    access = Access(identity.id, token=settings.invite)
+    options = DaemonOptions(listen, identity.path, settings.announce, mode, upnp=settings.upnp)
+    network = Network(options, access, settings.upload)
+    try:
+        await network.start()
+        yield Link(folder, identity, access, network)
+    finally:
+        await network.stop()
+
+
+@asynccontextmanager
+async def visit(address: JoinAddress, invite: str | None) -> AsyncIterator[Link]:
+    """A link with a throw-away identity, for commands that only ask."""
+    local = all(is_loopback(host) for hosts in address.entries.values() for host in hosts)
+    with tempfile.TemporaryDirectory(prefix="swarm-node-") as scratch:
+        settings = NodeSettings(Path(scratch), listen=("/ip4/127.0.0.1/tcp/0",) if local else (), invite=invite)
+        async with open_link(settings, Folder(settings.folder)) as link:
+            yield link

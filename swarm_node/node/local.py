@@ -1,0 +1,157 @@
+"""A whole swarm on this machine: the real seed and real peers, each a process of its own, on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from swarm_node.config.load import load_config
+from swarm_node.errors import UserError
+from swarm_node.store.files import write_atomically
+from swarm_node.store.folder import Folder
+
+_LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+_STOP_SECONDS = 10
+
+
+def split_evenly(stages: int, peers: int) -> list[tuple[int, int]]:
+    if peers >= stages:
+        return [(index % stages, index % stages + 1) for index in range(peers)]
+    return [(stages * index // peers, stages * (index + 1) // peers) for index in range(peers)]
+
+
+class _Child:
+    def __init__(self, folder: Path, arguments: Sequence[str], threads: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = Folder(folder)
+        self.log = folder / "log.txt"
+        command = [sys.executable, "-m", "swarm_node", *arguments, "--dir", str(folder), "--listen", _LOOPBACK]
+        environment = {"OMP_NUM_THREADS": str(threads), "SWARM_NODE_PARENT": str(os.getpid())}
+        with self.log.open("wb") as log:
+            # Its own session, so that Ctrl-C reaches only us and we can stop the peers before the seed.
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | environment,
+                start_new_session=True,
+            )
+
+    def failure(self) -> UserError:
+        lines = self.log.read_text(errors="replace").splitlines()
+        if message := next((line for line in reversed(lines) if line.startswith("error: ")), None):
+            return UserError(message.removeprefix("error: "))
+        return UserError(f"A process of the swarm ended with status {self.process.returncode}. Its log is {self.log}.")
+
+    def last_stats(self) -> dict[str, Any]:
+        return dict(json.loads(self.folder.stats.read_bytes().splitlines()[-1]))
+
+
+def _stop(children: Sequence[_Child]) -> None:
+    for child in children:
+        child.process.terminate()
+    deadline = time.monotonic() + _STOP_SECONDS
+    try:
+        for child in children:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.process.wait(max(0, deadline - time.monotonic()))
+    finally:
+        for child in children:
+            if child.process.poll() is None:
+                os.killpg(child.process.pid, signal.SIGKILL)
+                child.process.wait()
+
+
+def run_local(
+    config_path: Path | None,
+    overrides: Sequence[str],
+    path: Path,
+    peers: int,
+    device: str | None,
+    seed_flags: Sequence[str],
+    watch: Callable[[dict[str, Any]], None],
+) -> dict[str, Any]:
+    """Train to the end, export to `path/model`, and return what is written to `path/summary.json`."""
+    folder = Folder(path)
+    with folder.locked():  # before anything that a running swarm needs is touched
+        resuming = folder.config.exists() and folder.charter.exists()
+        config = load_config(config_path or (folder.config if resuming else None), overrides)
+        folder.join.unlink(missing_ok=True)
+        folder.status.unlink(missing_ok=True)
+    wanted = load_config(folder.config).training.min_peers if resuming else peers
+    settings = [f"--set={item}" for item in (*overrides, f"training.min_peers={wanted}")]
+    threads = max(1, (len(os.sched_getaffinity(0)) - 1) // peers)
+    seed = _Child(path, ["seed", *([str(config_path)] if config_path else []), *settings, *seed_flags], 1)
+    workers: list[_Child] = []
+    try:
+        for index, (lo, hi) in enumerate(split_evenly(config.model.stages, peers)):
+            flags = ["--join", str(folder.join), "--stages", f"{lo}:{hi}", "--name", f"peer-{index}"]
+            flags += ["--threads", str(threads), *(["--device", device] if device else [])]
+            workers.append(_Child(path / f"peer-{index}", flags, threads))
+        _follow(seed, workers, watch)
+    finally:
+        try:
+            _stop(workers)
+        finally:
+            _stop([seed])
+    return _summarise(folder, seed, workers, device)
+
+
+def _follow(seed: _Child, workers: list[_Child], watch: Callable[[dict[str, Any]], None]) -> None:
+    while True:
+        done = all(worker.process.poll() == 0 for worker in workers)
+        for child in (seed, *workers):
+            if child.process.poll() not in ((None,) if child is seed else (None, 0)):
+                raise child.failure()
+        with contextlib.suppress(FileNotFoundError):
+            watch(status := json.loads(seed.folder.status.read_bytes()))
+            if done and status["state"] == "finished":
+                return
+        if done and all(time.time() - worker.last_stats()["time"] > _STOP_SECONDS for worker in workers):
+            raise UserError("The peers stopped before the run was finished. The same command resumes it.")
+        time.sleep(0.25)
+
+
+def _summarise(folder: Folder, seed: _Child, workers: list[_Child], device: str | None) -> dict[str, Any]:
+    # Only now, so that this process takes no core from the swarm's start.
+    import numpy as np
+
+    from swarm_node.data.shards import open_shard
+    from swarm_node.node.link import stored_charter
+    from swarm_node.node.visitor import export_from_folder
+    from swarm_node.tools.evaluate import evaluate_rows
+
+    last = export_from_folder(folder.path, folder.path / "model", merge=True)
+    charter = stored_charter(folder)
+    assert charter
+    run, total, count = charter.run, 0.0, 0
+    for shard in run.data.validation:
+        rows = open_shard(folder.files / shard.blob.digest, run).astype(np.int64)
+        total, count = total + len(rows) * evaluate_rows(folder.path / "model", rows, device), count + len(rows)
+    stats = [worker.last_stats() for worker in workers]
+    sources = [line for line in stats if line["first_forward"] and line["last_backward"]]
+    seconds = max((s["last_backward"] for s in sources), default=0) - min(
+        (s["first_forward"] for s in sources), default=0
+    )
+    sent = [line["bytes_sent"] for line in (*stats, seed.last_stats())]
+    summary = {
+        "format": 1,
+        "tokens": last.tip.tokens,
+        "tokens_per_second": sum(line["tokens"] for line in sources) / seconds if seconds else 0,
+        "rounds": last.tip.round,
+        "val_loss": total / count if count else None,
+        "bytes_sent": {
+            "pipeline": sum(kinds["pipeline"] for kinds in sent),
+            "averaging": sum(kinds["averaging"] for kinds in sent),
+            "other": sum(kinds["transfer"] + kinds["control"] for kinds in sent),
+        },
+    }
+    write_atomically(folder.path / "summary.json", json.dumps(summary, indent=1).encode() + b"\n")
+    return summary

@@ -1,0 +1,183 @@
+"""What seeds and peers have in common: the roster, the store, the stages' keepers, and the calls of visitors."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import logging
+import logging.handlers
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import psutil
+
+from swarm_node import aio
+from swarm_node.diloco.context import Context
+from swarm_node.diloco.keeper import Keepers
+from swarm_node.errors import BadData, UserError
+from swarm_node.net.access import Charter
+from swarm_node.net.address import JoinAddress
+from swarm_node.net.rpc import Caller, Method
+from swarm_node.net.wire import Message
+from swarm_node.node.link import JOIN, Link, leads_to, read_address, stored_charter
+from swarm_node.node.presence import Presence
+from swarm_node.node.status import Status, describe
+from swarm_node.roster.board import Board
+from swarm_node.roster.heartbeat import Heartbeat
+from swarm_node.roster.roster import Roster
+from swarm_node.settings import NodeSettings
+from swarm_node.store.blob_store import BlobStore
+from swarm_node.store.commits import CommitStore
+from swarm_node.store.files import write_atomically
+from swarm_node.transfer import Transfer
+
+log = logging.getLogger(__name__)
+
+STATUS = Method("status", Message, Message, rate=5)
+KEPT = Method("kept", Message, Message, "transfer", rate=2)
+MAX_REPORT_BYTES = 64 << 20
+_STATS_BYTES = 16 << 20
+
+
+async def find_run(link: Link, settings: NodeSettings) -> tuple[Charter, dict[str, list[str]]]:
+    """The folder's run or else the one at `--join`, and the addresses to enter it by."""
+    charter = stored_charter(link.folder)
+    if settings.join is None:
+        if charter is None:
+            raise UserError("There is no run to join. Give --join the address from the organiser's join.txt.")
+        return charter, {}
+    address = await read_address(settings.join)
+    if charter is None:
+        _, charter = await link.fetch_charter(address)
+        write_atomically(link.folder.charter, charter.signed.pack())
+    elif not leads_to(address, charter):
+        raise UserError(f"{link.folder.path} belongs to another run. Give this one its own --dir.")
+    return charter, address.entries
+
+
+class Member:
+    def __init__(self, link: Link, charter: Charter, name: str, seed: bool, store: CommitStore) -> None:
+        self.link = link
+        self.charter = charter
+        self.run = charter.run
+        self.store = store
+        self.tasks = aio.Tasks()
+        self.rpc = link.network.rpc
+        self.files = BlobStore(link.folder.files)
+        self.names = link.folder.memo().names
+        self.warnings: list[str] = []
+        link.access.adopt(charter)
+        self.board = Board(self.run, link.identity.id, Heartbeat(name=name[:100], seed=seed), link.access.orders)
+        self.roster = Roster(self.board, link.network, link.access, self.tasks)
+        self.transfer = Transfer(self.rpc, [store.blobs, self.files])
+        keep = self.run.config.checkpoints.keep if seed else 0
+        self.keepers = Keepers(Context(self.board, self.rpc, store, self.transfer), keep)
+        self.presence = Presence(link, self.roster)
+        self._entries: dict[str, list[str]] = {}
+        self._stats = logging.handlers.RotatingFileHandler(link.folder.stats, maxBytes=_STATS_BYTES, backupCount=1)
+        self._stats.handleError = lambda record: None  # type: ignore[method-assign]
+        self._saved_orders = b""
+        self.rpc.serve(JOIN, self._on_join)
+        self.rpc.serve(STATUS, self._on_status)
+        self.rpc.serve(KEPT, self._on_kept)
+
+    @classmethod
+    @asynccontextmanager
+    async def enter(
+        cls, link: Link, charter: Charter, entries: dict[str, list[str]], name: str, seed: bool
+    ) -> AsyncIterator["Member"]:
+        store = CommitStore(link.folder.path, len(charter.run.model.stages))
+        await asyncio.to_thread(store.load)
+        await asyncio.to_thread(store.repair)
+        self = cls(link, charter, name, seed, store)
+        try:
+            await self._start(entries)
+            yield self
+        finally:
+            await self.tasks.close()
+            with contextlib.suppress(OSError):
+                self._stats.close()
+            with contextlib.suppress(OSError):
+                link.folder.remember(contacts=self.roster.contacts(), names=self.names)
+            link.folder.status.unlink(missing_ok=True)
+
+    async def _start(self, entries: dict[str, list[str]]) -> None:
+        self._entries = entries
+        self.sync_orders()
+        self.tasks.spawn(self.link.network.watch())
+        self.presence.announce()
+        self.roster.meet(entries, lasting=True)
+        self.roster.meet(self.link.folder.memo().contacts, remembered=True)
+        # Hearing the others first keeps a returning node from acting on an old commit.
+        await aio.at_most(5, self.roster.introduced())
+        await self.presence.adapt()
+        self.tasks.spawn(self.presence.run())
+        self.tasks.spawn(self.keepers.run())
+
+    @property
+    def address(self) -> JoinAddress:
+        own = {self.board.me: self.link.network.addresses[:3]}
+        if self.board.me == self.charter.organiser:
+            return JoinAddress(own)
+        return JoinAddress(own | self._entries, self.charter.id)
+
+    def sync_orders(self) -> None:
+        """Between the folder, where the organiser's commands put them, and the swarm."""
+        path, access = self.link.folder.orders, self.link.access
+        with contextlib.suppress(OSError):
+            if path.exists() and (stored := path.read_bytes()) != self._saved_orders:
+                self._saved_orders = stored
+                try:
+                    self.roster.obey(stored)
+                except BadData:
+                    log.warning("Ignoring %s, which is damaged.", path)
+            if access.signed_orders and access.signed_orders != self._saved_orders:
+                write_atomically(path, access.signed_orders)
+
+    def status(self) -> Status:
+        view = self.board.view
+        recent = [list(itertools.islice(self.store.ancestry(keeper.held), 8)) for keeper in self.keepers]
+        credited = {peer for commits in recent if commits for peer in commits[0].header.credits}
+        self.names |= {peer: beat.name for peer, beat in view.beats.items() if beat.name and peer in credited}
+        rounds = [checkpoint[0].tip.round for checkpoint in self.store.checkpoints()]
+        status = describe(view, self.charter.id, str(self.address), recent, self.names, rounds)
+        status.warnings = self.warnings
+        if status.state == "finished" and self.board.own.seed and not self.board.own.finished:
+            status.state = "training"  # an export that followed now would miss the last round
+        return status
+
+    def record(self, status: Status, **fields: Any) -> None:
+        """Write status.json, which also shows that we are alive, and a line of stats.jsonl."""
+        process = psutil.Process()
+        line = {
+            "format": 1,
+            "time": time.time(),
+            "round": status.round,
+            "swarm_tokens": status.tokens,
+            "peers": len(status.peers),
+            "cpu_seconds": time.process_time(),
+            "memory": process.memory_info().rss,
+            "bytes_sent": self.rpc.bytes_sent,
+            **fields,
+        }
+        self._stats.emit(logging.makeLogRecord({"msg": json.dumps(line)}))
+        with contextlib.suppress(OSError):
+            write_atomically(self.link.folder.status, status.model_dump_json().encode(), durable=False)
+        self.sync_orders()
+
+    def check_welcome(self) -> None:
+        if self.roster.refusal and len(self.board.view.beats) == 1:
+            raise UserError(f"The swarm refused this peer: {self.roster.refusal}.")
+
+    async def _on_join(self, caller: Caller, request: Message) -> Message:
+        return Message(payload=self.charter.signed.pack())
+
+    async def _on_status(self, caller: Caller, request: Message) -> Message:
+        return Message(payload=self.status().model_dump_json().encode())
+
+    async def _on_kept(self, caller: Caller, request: Message) -> Message:
+        commits = [commit for stage in range(self.store.stages) for commit in self.store.whole(stage)[:4]]
+        commits += [commit for checkpoint in self.store.checkpoints()[:1] for commit in checkpoint]
+        return Message(payload=b"\n".join({commit.data for commit in commits}))

@@ -1,0 +1,94 @@
+"""The organiser's side: turning a config into a signed run, and giving orders to it later."""
+
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from swarm_node.config.load import differing_keys, load_config
+from swarm_node.config.run import Run
+from swarm_node.config.schema import RunConfig
+from swarm_node.errors import BadData, UserError
+from swarm_node.net.access import Access, Charter, Orders
+from swarm_node.net.identity import Identity
+from swarm_node.net.wire import pack
+from swarm_node.node.link import stored_charter
+from swarm_node.store.files import write_atomically
+from swarm_node.store.folder import Folder
+
+log = logging.getLogger(__name__)
+
+
+def resolve_config(folder: Folder, path: Path | None, overrides: Sequence[str]) -> RunConfig:
+    """The config to run in this folder. With no file given, a folder that holds a run resumes that."""
+    if not folder.charter.exists():
+        return load_config(path, overrides)
+    if not folder.config.exists():
+        raise UserError(f"{folder.path} belongs to a run that was organised elsewhere. Use another --dir.")
+    stored = load_config(folder.config)
+    config = load_config(path or folder.config, overrides)
+    if keys := differing_keys(stored, config):
+        raise UserError(
+            f"{folder.path} holds a run whose config differs in {', '.join(keys)}. "
+            "Leave the config out to resume that run, or use another --dir for a new one."
+        )
+    return stored
+
+
+def create_run(config: RunConfig, folder: Folder, identity: Identity, progress: Callable[[int], None]) -> Charter:
+    # A seed that only resumes never needs transformers, which takes seconds to import.
+    from swarm_node.data.prepare import prepare_data
+    from swarm_node.data.tokenizer import load_tokenizer
+    from swarm_node.model.describe import describe_model
+
+    shutil.rmtree(folder.files / ".model", ignore_errors=True)
+    (scratch := folder.files / ".model").mkdir(parents=True)
+    tokenizer = load_tokenizer(config)
+    model = describe_model(config, max(tokenizer.get_vocab().values()) + 1, tokenizer.eos_token_id, scratch)
+    for name, blob in model.files.items():
+        (scratch / name).replace(folder.files / blob.digest)
+    shutil.rmtree(scratch)
+    data = prepare_data(config, tokenizer, folder.files, progress)
+    charter = Charter.sign(Run(config=_without_paths(config), model=model, data=data), identity)
+    write_atomically(folder.config, config.model_dump_json(indent=1).encode())
+    write_atomically(folder.charter, charter.signed.pack())
+    return charter
+
+
+def _without_paths(config: RunConfig) -> RunConfig:
+    """Volunteers need not learn the organiser's folders, or a URL with a password in it."""
+    pretrained = config.model.pretrained
+    if pretrained and Path(pretrained).is_absolute():
+        pretrained = Path(pretrained).name
+    data = config.data.model_copy(update={"files": [], "prepared": None, "tokenizer": None})
+    return config.model_copy(update={"data": data, "model": config.model.model_copy(update={"pretrained": pretrained})})
+
+
+class Organiser:
+    """Works on the folder of the first seed, running or not. The seed passes new orders on within a second."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = Folder(path)
+        charter = stored_charter(self.folder)
+        if charter is None or not self.folder.identity.exists():
+            raise UserError(f"{path} holds no run. Give the --dir of `python -m bootstrap`.")
+        self.charter = charter
+        self.identity = Identity(self.folder.identity)
+        if self.identity.id != charter.organiser:
+            raise UserError(f"{path} is not the organiser's folder. Give the --dir that the run was started in.")
+
+    @property
+    def orders(self) -> Orders:
+        access = Access(self.identity.id)
+        access.adopt(self.charter)
+        if self.folder.orders.exists():
+            try:
+                access.obey(self.folder.orders.read_bytes())
+            except BadData as error:
+                raise UserError(f"{self.folder.orders} is damaged. Copy it from any peer's folder.") from error
+        return access.orders
+
+    def order(self, **changes: object) -> None:
+        before = self.orders
+        after = before.model_copy(update={**changes, "run": self.charter.id, "sequence": before.sequence + 1})
+        write_atomically(self.folder.orders, self.identity.sign("orders", pack(after)).pack())

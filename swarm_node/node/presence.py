@@ -1,0 +1,100 @@
+"""Staying findable: reachability, relays, the DHT record, and the contacts kept for the next start."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import secrets
+
+from swarm_node import aio
+from swarm_node.net.address import is_relayed
+from swarm_node.net.directory import RECORD_SECONDS, Directory
+from swarm_node.net.rpc import CallFailed
+from swarm_node.node.link import Link
+from swarm_node.roster.roster import Roster
+
+log = logging.getLogger(__name__)
+
+_CLOCK_WARNING_SECONDS = 120
+
+
+class Presence:
+    def __init__(self, link: Link, roster: Roster) -> None:
+        self._link = link
+        self._network = link.network
+        self._roster = roster
+        self._board = roster.board
+        self._directory = Directory(link.network, link.identity)
+        self._reachable: bool | None = True if self._board.own.seed else None
+        self._reserved: dict[str, int] = {}
+        self._daemon: object = None
+
+    def _relays(self) -> dict[str, int]:
+        beats = self._board.view.beats
+        offered = [p for p, beat in beats.items() if beat.relay and p != self._board.me]
+        direct = [p for p in offered if not all(map(is_relayed, self._network.book.get(p, [])))]
+        direct.sort(key=lambda peer: (not beats[peer].seed, random.random()))
+        return {peer: beats[peer].boot for peer in direct}
+
+    async def adapt(self) -> None:
+        """Find out how we can be reached, and keep a live relay if we need one."""
+        if self._reachable is None:
+            for helper in list(self._relays())[:3]:
+                with contextlib.suppress(CallFailed):
+                    await self._learn(helper)
+                    break
+        if self._reachable is False:
+            # The daemon does not go back to a relay that it has lost, so once all are lost it starts afresh.
+            relays = self._relays()
+            self._reserved = {peer: boot for peer, boot in self._reserved.items() if relays.get(peer) == boot}
+            if relays and not self._reserved:
+                await self._network.use_relays(list(relays))
+                self._reserved = {peer: relays[peer] for peer in self._network.relays}
+        self.announce()
+
+    async def _learn(self, helper: str) -> None:
+        self._reachable = await self._network.learn_reachability(helper)
+        if abs(error := self._network.clock_error) > _CLOCK_WARNING_SECONDS:
+            log.warning("This clock is %.0f s off the swarm's. Training works; setting it helps discovery.", abs(error))
+        if not self._reachable:
+            log.info("This machine takes no incoming connections, so peers will reach it through a relay.")
+        elif self._network.is_public:
+            await self._network.become_relay()
+        self._daemon = None
+
+    def announce(self) -> None:
+        network = self._network
+        if self._daemon is not network.daemon:
+            self._daemon = network.daemon
+            relay = network.options.mode == "relay"
+            self._board.update(True, addresses=network.addresses, relay=relay, boot=secrets.randbits(48))
+
+    async def run(self) -> None:
+        await aio.every([self._keep_adapting(), self._keep_listed()])
+
+    async def _keep_adapting(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            await self.adapt()
+            others = [peer for peer in self._board.view.beats if peer != self._board.me]
+            relayed = self._reachable is False and not all(map(self._network.rpc.is_direct, others))
+            if relayed != self._board.own.relayed:
+                self._board.update(relayed=relayed)
+
+    async def _keep_listed(self) -> None:
+        pause = 2.0
+        while True:
+            with contextlib.suppress(OSError):
+                self._link.folder.remember(contacts=self._roster.contacts())
+            with contextlib.suppress(OSError):  # also a timeout, which one frozen peer can cause
+                await asyncio.wait_for(self._refresh(), 30)
+            await asyncio.sleep(pause * random.uniform(0.8, 1))
+            pause = min(2 * pause, RECORD_SECONDS / 3)
+
+    async def _refresh(self) -> None:
+        own, bounds, dht = self._board.own, self._board.run.boundaries, await self._directory.dht()
+        others = [peer for peer in self._board.view.beats if peer != self._board.me]
+        await aio.every(dht.introduce(peer) for peer in {*list(self._relays())[:2], *others[-2:]})
+        can_host = [(bounds[lo], bounds[hi]) for lo, hi in enumerate(own.reach) if hi > lo]
+        await self._directory.publish((bounds[own.span[0]], bounds[own.span[1]]) if own.span else None, can_host)
+        self._roster.meet({peer: listing.addresses for peer, listing in (await self._directory.listings()).items()})

@@ -1,0 +1,145 @@
+"""A seed: an entry point, a relay, and a keeper of checkpoints and data. It trains nothing and directs nobody."""
+
+import asyncio
+import contextlib
+import logging
+import statistics
+from collections import deque
+from collections.abc import Callable
+
+from swarm_node import aio
+from swarm_node.config.schema import RunConfig
+from swarm_node.node.link import ensure_identity, listen_addresses, open_link, read_address, stored_charter
+from swarm_node.node.member import Member, find_run
+from swarm_node.node.organise import create_run
+from swarm_node.node.status import Status
+from swarm_node.settings import NodeSettings
+from swarm_node.store.commit import Commit, reissue
+from swarm_node.store.files import write_atomically
+from swarm_node.store.folder import Folder
+from swarm_node.transfer import Unavailable
+
+log = logging.getLogger(__name__)
+
+_JUMP_FACTOR = 1.15
+_JUMP_NATS = 0.1
+
+
+async def run_seed(
+    settings: NodeSettings,
+    config: RunConfig | None,
+    stop: asyncio.Event,
+    watch: Callable[[Status], None],
+    preparing: Callable[[int], None],
+) -> None:
+    """With a config it organises that run, unless the folder holds it already. Returns once `stop` is set."""
+    folder = Folder(settings.folder)
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def enter() -> Member:
+            if settings.join:
+                await read_address(settings.join)
+            stack.enter_context(folder.locked())
+            listen_addresses(settings, folder, fixed_port=True)  # a taken port should not cost an hour of preparation
+            if config and not stored_charter(folder):
+                identity = ensure_identity(folder)
+                await aio.in_daemon_thread(lambda: create_run(config, folder, identity, preparing))
+            link = await stack.enter_async_context(open_link(settings, folder, "relay"))
+            charter, entries = await find_run(link, settings)
+            return await stack.enter_async_context(Member.enter(link, charter, entries, settings.name, seed=True))
+
+        if member := await aio.unless(stop, enter()):
+            write_atomically(folder.join, f"{member.address}\n".encode())
+            seed = Seed(member, watch)
+            for work in (seed.keep_reporting(), seed.keep_checkpoints(), seed.copy_files()):
+                member.tasks.spawn(work)
+            await aio.unless(stop, member.tasks.failure())
+            seed.report()
+
+
+class Seed:
+    def __init__(self, member: Member, watch: Callable[[Status], None]) -> None:
+        self._member = member
+        self._board = member.board
+        self._watch = watch
+        self._validations: deque[tuple[int, float]] = deque(maxlen=5)
+        self._last_good: list[Commit] | None = None
+        self._alarm: str | None = None
+
+    def report(self) -> None:
+        member = self._member
+        status = member.status()
+        self._watch_validation(status)
+        troubles = {keeper.trouble for keeper in member.keepers if keeper.trouble}
+        member.warnings = [*troubles, *([self._alarm] if self._alarm else [])]
+        member.record(status)
+        self._watch(status)
+
+    async def keep_reporting(self) -> None:
+        while True:
+            self.report()
+            self._member.check_welcome()
+            await asyncio.sleep(1)
+
+    def _watch_validation(self, status: Status) -> None:
+        """Flag a round after which the validation loss jumps, and hold on to the checkpoint from before it."""
+        for commit in self._last_good or ():
+            self._member.transfer.pin(commit.header.state)
+        round_, loss = status.validation_round, status.validation_loss
+        if round_ is None or loss is None or (self._validations and self._validations[-1][0] == round_):
+            return
+        usual = statistics.median(value for _, value in self._validations) if self._validations else loss
+        if loss <= max(_JUMP_FACTOR * usual, usual + _JUMP_NATS):
+            self._validations.append((round_, loss))
+            self._alarm = None
+            self._last_good = next((c for c in self._member.store.checkpoints() if c[0].tip.round <= round_), None)
+        elif self._alarm is None:
+            self._alarm = f"Validation loss jumped from {usual:.3f} to {loss:.3f} after round {round_}."
+            if self._last_good:
+                self._alarm += f" To go back: swarm-node rollback {self._last_good[0].tip.round}"
+            log.warning("%s", self._alarm)
+
+    async def keep_checkpoints(self) -> None:
+        board, keepers = self._board, self._member.keepers
+        while True:
+            await self._roll_back_if_ordered()
+            tips = [keeper.held.tip if keeper.held else None for keeper in keepers]
+            finished = board.view.finished and tips == board.view.best
+            if finished != board.own.finished:
+                board.update(True, finished=finished)
+                self.report()
+            await board.changed.wait(1)
+
+    async def _roll_back_if_ordered(self) -> None:
+        member, orders = self._member, self._member.link.access.orders
+        if member.board.me != member.charter.organiser or orders.rollback_to is None:
+            return
+        if all(keeper.held and keeper.held.tip.era == orders.era for keeper in member.keepers):
+            return
+        checkpoints = member.store.checkpoints()
+        chosen = next((c for c in checkpoints if c[0].hash == orders.rollback_to), None)
+        if chosen is None and checkpoints:
+            log.warning("That checkpoint has just been deleted; going back to the oldest one that is kept.")
+            chosen = checkpoints[-1]
+        if chosen:
+            discarded = self._board.view.tokens - chosen[0].tip.tokens
+            for commit in chosen:
+                member.transfer.pin(commit.header.state)
+            for keeper, commit in zip(member.keepers, reissue(chosen, orders.era), strict=True):
+                await keeper.impose(commit)
+            self._alarm = None
+            self._validations.clear()
+            log.warning("Rolled back to round %d, which discards %s tokens.", chosen[0].tip.round, f"{discarded:,}")
+
+    async def copy_files(self) -> None:
+        """A further seed takes a copy of the data, so that the run can outlive the first."""
+        member, data = self._member, self._member.run.data
+        shards = data.validation + ([] if data.url else data.train)
+        for blob in (*data.tokenizer.values(), *member.run.model.files.values(), *(shard.blob for shard in shards)):
+            while not member.files.has(blob):
+                beats = self._board.view.beats
+                holders = sorted(beats.keys() - {self._board.me}, key=lambda peer: not beats[peer].seed)
+                try:
+                    await member.transfer.fetch(member.files, blob, holders[:16])
+                except (Unavailable, OSError):
+                    await asyncio.sleep(10)

@@ -1,0 +1,158 @@
+"""The state of a run as one node sees it: what `status --json` prints."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from swarm_node import placement
+from swarm_node.roster.heartbeat import Heartbeat
+from swarm_node.roster.view import View
+from swarm_node.store.commit import Commit
+from swarm_node.text import short
+
+
+class ReplicaStatus(BaseModel):
+    peer: str
+    round: int
+    hash: str
+    ready: bool
+
+
+class StageStatus(BaseModel):
+    blocks: tuple[int, int]
+    replicas: list[ReplicaStatus]
+    tokens_per_second: float  # that its hosts could compute
+    copies: int  # of its newest commit, seeds and backups included
+
+
+class PeerStatus(BaseModel):
+    peer: str
+    name: str
+    blocks: tuple[int, int] | None
+    tokens: int  # accepted into commits
+    round: int | None
+    device: str
+    link: Literal["direct", "relayed"]
+    tokens_per_second: float
+    memory: int
+    bytes_sent: int
+    bytes_received: int
+    discarded_tokens: int
+    duplicates: int
+    flagged_rounds: int  # among the recent ones
+    idle: str | None
+
+
+class Contributor(BaseModel):
+    peer: str
+    name: str
+    tokens: int
+
+
+class Status(BaseModel):
+    format: Literal[1] = 1
+    run: str
+    name: str
+    join: str
+    state: Literal["waiting", "training", "finished"]
+    reason: str | None
+    tokens: int
+    total_tokens: int
+    round: int
+    loss: float | None
+    validation_loss: float | None
+    validation_round: int | None
+    tokens_per_second: float
+    seconds_left: float | None
+    stages: list[StageStatus]
+    peers: list[PeerStatus]
+    seeds: list[str]
+    contributors: list[Contributor]
+    checkpoints: list[int]  # rounds that this node keeps
+    warnings: list[str] = []
+
+
+def volunteers(view: View) -> dict[str, placement.Volunteer]:
+    return {
+        peer: placement.Volunteer(beat.speed, beat.reach, beat.destination or beat.span, beat.pinned)
+        for peer, beat in view.beats.items()
+        if beat.speed and not beat.stalled and (beat.destination or not beat.leaving)
+    }
+
+
+def credits(commits: list[Commit]) -> dict[str, int]:
+    """A token that passes through several of a peer's stages counts once."""
+    best: dict[str, int] = {}
+    for commit in commits:
+        best |= {peer: max(tokens, best.get(peer, 0)) for peer, tokens in commit.header.credits.items()}
+    return dict(sorted(best.items(), key=lambda item: -item[1]))
+
+
+def describe(
+    view: View, run_id: str, join: str, recent: list[list[Commit]], names: dict[str, str], checkpoints: list[int]
+) -> Status:
+    """`recent` is the latest commits of each stage that this node holds, newest first."""
+    run, accepted = view.run, credits([commits[0] for commits in recent if commits])
+    for peer, beat in view.beats.items():  # a peer holds only its own stages, so it needs the others' word
+        if not all(recent) and peer not in accepted and beat.report.accepted:
+            accepted[peer] = beat.report.accepted
+    sources = [beat.report for beat in view.beats.values() if beat.hosts(0)]
+    losses = [report.loss for report in sources if report.loss is not None]
+    validation = max((r.validation for r in sources if r.validation and r.validation[0] <= view.round), default=None)
+    state = "finished" if view.finished else "waiting" if view.obstacle else "training"
+    rate = sum(report.tokens_per_second for report in sources) if state == "training" else 0
+    total = run.config.training.total_tokens
+    rates = placement.throughputs([stage.cost for stage in run.model.stages], volunteers(view))
+    return Status(
+        run=run_id,
+        name=run.config.name,
+        join=join,
+        state=state,  # type: ignore[arg-type]
+        reason=view.obstacle if state == "waiting" else None,
+        tokens=view.tokens,
+        total_tokens=total,
+        round=view.round,
+        loss=sum(losses) / len(losses) if losses else None,
+        validation_loss=validation[1] if validation else None,
+        validation_round=validation[0] if validation else None,
+        tokens_per_second=rate,
+        seconds_left=max(0, total - view.tokens) / rate if rate else None,
+        stages=[_stage(view, stage, rates[stage]) for stage in view.stages],
+        peers=[_peer(view, peer, beat, accepted, recent) for peer, beat in sorted(view.beats.items()) if not beat.seed],
+        seeds=[peer for peer, beat in view.beats.items() if beat.seed],
+        contributors=[Contributor(peer=p, name=names.get(p) or short(p), tokens=n) for p, n in accepted.items()],
+        checkpoints=checkpoints,
+    )
+
+
+def _stage(view: View, stage: int, rate: float) -> StageStatus:
+    best = view.best[stage]
+    replicas = [
+        ReplicaStatus(peer=peer, round=held.tip.round, hash=held.tip.hash, ready=held.ready)
+        for peer, held in sorted(view.holdings[stage].items())
+        if held.training
+    ]
+    copies = len(view.holders(stage, best)) if best else 0
+    blocks = view.run.model.stages[stage].blocks
+    return StageStatus(blocks=blocks, replicas=replicas, tokens_per_second=rate, copies=copies)
+
+
+def _peer(view: View, peer: str, beat: Heartbeat, accepted: dict[str, int], recent: list[list[Commit]]) -> PeerStatus:
+    report, bounds = beat.report, view.run.boundaries
+    return PeerStatus(
+        peer=peer,
+        name=beat.name or short(peer),
+        blocks=(bounds[beat.span[0]], bounds[beat.span[1]]) if beat.span else None,
+        tokens=accepted.get(peer, 0),
+        round=min((held.tip.round for held in beat.holdings.values() if held.training), default=None),
+        device=report.device,
+        link="relayed" if beat.relayed else "direct",
+        tokens_per_second=report.tokens_per_second,
+        memory=report.memory,
+        bytes_sent=report.bytes_sent,
+        bytes_received=report.bytes_received,
+        discarded_tokens=report.discarded,
+        duplicates=report.duplicates,
+        flagged_rounds=max(sum(peer in commit.header.flagged for commit in commits) for commits in recent),
+        idle=report.idle or None,
+    )

@@ -1,0 +1,110 @@
+"""Where microbatches start: a host of the first stage draws rows and keeps the pipe full."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from swarm_node import aio
+from swarm_node.pipeline.messages import Microbatch
+from swarm_node.pipeline.meter import Meter
+from swarm_node.pipeline.reader import Library, Reader
+from swarm_node.pipeline.worker import Worker
+from swarm_node.roster.board import Board
+from swarm_node.store.commit import Commit
+from swarm_node.transfer import Unavailable
+
+_VALIDATION_SHARE = 0.03  # of a round's microbatches; having no backward pass, they cost a third of that
+_MAX_VALIDATION_MICROBATCHES = 32
+
+
+class Feeder:
+    def __init__(
+        self,
+        board: Board,
+        worker: Worker,
+        reader: Reader,
+        library: Library,
+        meter: Meter,
+        serving: Callable[[], Commit | None],
+    ) -> None:
+        self._board = board
+        self._worker = worker
+        self._reader = reader
+        self._library = library
+        self._meter = meter
+        self._serving = serving
+        self._config = board.run.config
+        self._returned: deque[np.ndarray] = deque()
+        self._under_way = 0
+
+    async def run(self) -> None:
+        tasks = aio.Tasks()
+        try:
+            while (commit := self._serving()) is None:
+                await self._board.changed.wait(1)
+            self._reader.follow(commit.header.positions, commit.header.era)
+            tasks.spawn(self._reader.keep_supplied())
+            tasks.spawn(self._validate())
+            tasks.spawn(self._feed(tasks))
+            await tasks.failure()
+        finally:
+            await tasks.close()
+
+    def _may_start(self) -> bool:
+        view = self._board.view
+        promised = view.tokens + self._under_way * self._config.microbatch_tokens
+        wanted = promised < self._config.training.total_tokens and not self._board.own.leaving
+        return wanted and view.obstacle is None and self._under_way < self._worker.window()
+
+    async def _feed(self, tasks: aio.Tasks) -> None:
+        while True:
+            if (commit := self._serving()) is None or not self._may_start():
+                await self._board.changed.wait(0.5)
+                continue
+            self._reader.follow(commit.header.positions, commit.header.era)
+            size = self._config.training.microbatch_size
+            rows = self._returned.popleft() if self._returned else await self._reader.take(size)
+            self._meter.first_forward = self._meter.first_forward or time.time()
+            self._under_way += 1
+            tasks.spawn(self._train(rows, commit))
+
+    async def _train(self, rows: np.ndarray, commit: Commit) -> None:
+        tokens = self._board.view.tokens + self._config.microbatch_tokens
+        request = Microbatch(stage=0, anchor=commit.tip.anchor, swarm_tokens=tokens)
+        try:
+            if (await self._worker.process(request, rows[:, :-1], rows[:, 1:])).status != "done":
+                self._returned.append(rows)
+                await asyncio.sleep(0.25)
+        finally:
+            self._under_way -= 1
+            self._board.changed.notify()
+
+    async def _validate(self) -> None:
+        """After each round, one host sends the same few held-out rows through the swarm."""
+        run, size = self._board.run, self._config.training.microbatch_size
+        budget = int(_VALIDATION_SHARE * self._config.diloco.tokens_per_round / self._config.microbatch_tokens)
+        count = min(max(budget, 1), _MAX_VALIDATION_MICROBATCHES)
+        rows, done = None, None
+        while run.data.validation:
+            await self._board.changed.wait(1)
+            view, commit = self._board.view, self._serving()
+            if commit is None or commit.hash == done or view.obstacle or not view.aligned:
+                continue
+            if min(view.replicas(0), default=None) != self._board.me:
+                continue
+            try:
+                rows = await self._library.rows(run.data.validation[0].blob) if rows is None else rows
+            except (Unavailable, OSError):
+                await asyncio.sleep(10)
+                continue
+            done, losses = commit.hash, []
+            request = Microbatch(stage=0, anchor=commit.tip.anchor, train=False)
+            for picks in np.linspace(0, len(rows) - 1, count * size).astype(int).reshape(count, size):
+                batch = rows[picks].astype(np.int64)
+                outcome = await self._worker.process(request, batch[:, :-1], batch[:, 1:])
+                losses.append(outcome.loss if outcome.status == "done" else np.nan)
+            if np.isfinite(losses).all():
+                self._meter.validation = commit.tip.round, float(np.mean(losses))

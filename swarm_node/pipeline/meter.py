@@ -1,0 +1,46 @@
+"""Counts of the microbatches that a peer has worked on."""
+
+import time
+from collections import Counter, deque
+
+from swarm_node.roster.heartbeat import MAX_WITNESSED
+
+_RATE_SECONDS = 10
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.microbatches = 0
+        self.duplicates = 0
+        self.first_forward: float | None = None
+        self.last_backward: float | None = None
+        self.loss: float | None = None
+        self.validation: tuple[int, float] | None = None
+        self._recent: deque[tuple[float, int]] = deque()
+        self._round = 0
+        self._witnessed: tuple[Counter[str], Counter[str]] = Counter(), Counter()
+
+    def count(self, tokens: int, loss: float) -> None:
+        self.tokens += tokens
+        self.microbatches += 1
+        self.last_backward = time.time()
+        self.loss = loss if self.loss is None else self.loss + max(0.05, 1 / self.microbatches) * (loss - self.loss)
+
+    def witness(self, peer: str, tokens: int, round_: int) -> None:
+        if round_ != self._round:
+            self._round, self._witnessed = round_, (self._witnessed[1], Counter())
+        self._witnessed[1][peer] += tokens
+
+    def witnessed(self) -> dict[str, int]:
+        return dict((self._witnessed[0] + self._witnessed[1]).most_common(MAX_WITNESSED))
+
+    def sample_rate(self) -> float:
+        """Tokens a second of late: over ten seconds, or as long as the last eight microbatches took."""
+        now = time.monotonic()
+        if not self._recent or self._recent[-1][1] != self.tokens:
+            self._recent.append((now, self.tokens))
+        while len(self._recent) > 8 and now - self._recent[0][0] > _RATE_SECONDS:
+            self._recent.popleft()
+        since, tokens = self._recent[0]
+        return (self.tokens - tokens) / (now - since) if now > since else 0

@@ -1,0 +1,121 @@
+"""Which replica gets the next microbatch, and how many to keep in flight. No I/O."""
+
+import math
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_SMOOTHING = 0.2
+_FORGET_SECONDS = 30
+_TOLERATED_SLOWNESS = 3
+
+
+def smooth(average: float | None, sample: float) -> float:
+    return sample if average is None else average + _SMOOTHING * (sample - average)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What a callee reports, in seconds."""
+
+    held: float  # this microbatch, from arrival to reply
+    latency: float  # what `held` would be with no queue anywhere
+    service: float  # its own compute for one microbatch
+
+
+@dataclass
+class _Link:
+    outstanding: int = 0
+    timing: Timing | None = None
+    network: float = 0
+    queue: float = 0
+    used: float = 0
+    strikes: int = 0
+    avoid_until: float = 0
+
+    @property
+    def latency(self) -> float:
+        return self.network + self.timing.latency if self.timing else 0
+
+    @property
+    def slots(self) -> int:
+        """Enough to keep it busy: one more than the round trip holds."""
+        return math.ceil(self.latency / max(self.timing.service, 1e-4) - 0.25) + 1 if self.timing else 1
+
+    def finish(self, now: float) -> float:
+        if self.timing is None:
+            return 0
+        # A long queue that we saw a while ago has drained by now.
+        queue = max(0, self.queue - (now - self.used) / 4)
+        return self.latency + max(queue, self.outstanding * self.timing.service)
+
+
+class Router:
+    def __init__(self, seed: int | None = None) -> None:
+        self.latency = 0.0
+        self._links: dict[str, _Link] = {}
+        self._random = random.Random(seed)
+
+    def _usable(self, peers: Iterable[str], now: float) -> dict[str, _Link]:
+        links = {peer: self._links.setdefault(peer, _Link()) for peer in peers}
+        for link in links.values():
+            if link.outstanding == 0 and now - link.used > max(_FORGET_SECONDS, 20 * link.latency):
+                link.timing = None  # it may have become faster, so try it again
+        links = {peer: link for peer, link in links.items() if link.avoid_until <= now}
+        # A far slower replica would hold a weight version, and so the inner step, for many microbatches.
+        soonest = min((link.finish(now) for link in links.values() if link.timing), default=math.inf)
+        return {peer: link for peer, link in links.items() if link.finish(now) <= _TOLERATED_SLOWNESS * soonest}
+
+    def choose(self, peers: Iterable[str], now: float) -> str | None:
+        """The one expected to finish first among those with room, which is then counted as taken."""
+        free = {peer: link for peer, link in self._usable(peers, now).items() if link.outstanding < link.slots}
+        if not free:
+            return None
+        chosen = min(free, key=lambda peer: (free[peer].finish(now) + 1e-6) * self._random.uniform(1, 1.2))
+        free[chosen].outstanding += 1
+        free[chosen].used = now
+        return chosen
+
+    def window(self, peers: Iterable[str], service: float | None, microbatches_per_step: int, now: float) -> int:
+        """As few in flight as keep this peer, or else all that follow it, busy."""
+        if service is None or self.latency == 0:
+            return 1
+        needed = 1 + self.latency / max(service, 1e-4)
+        # A spare one rides out jitter, and costs little staleness while all fit into one inner step.
+        count = max(math.ceil(needed - 0.25), min(math.ceil(needed + 0.25), microbatches_per_step))
+        return max(1, min(count, sum(link.slots for link in self._usable(peers, now).values())))
+
+    def deadline(self, peer: str) -> float:
+        """For a peer whose heartbeat goes on. One that is dead or frozen is dropped sooner."""
+        link = self._links[peer]
+        return 30 + 10 * (link.latency + link.queue) * link.outstanding if link.timing else 300
+
+    def answered(self, peer: str, seconds: float, timing: Timing) -> None:
+        link = self._links[peer]
+        network = max(0, seconds - timing.held)
+        # Close to the least seen: time that we spend queueing on a full link must not call for a larger window.
+        link.network = min(network, link.network * 1.002 + 1e-5) if link.timing else network
+        link.timing = timing
+        link.queue = smooth(link.queue, max(0, seconds - link.latency))
+        link.outstanding -= 1
+        link.strikes = 0
+        self.latency = smooth(self.latency or None, link.latency)
+
+    def release(self, peer: str) -> None:
+        self._links[peer].outstanding -= 1
+
+    def declined(self, peer: str, now: float) -> None:
+        """Back-pressure, which is nobody's fault."""
+        link = self._links[peer]
+        link.outstanding -= 1
+        link.avoid_until = now + min(1, max(0.1, link.timing.service if link.timing else 0))
+
+    def failed(self, peer: str, now: float) -> None:
+        link = self._links[peer]
+        link.outstanding -= 1
+        link.strikes = min(link.strikes + 1, 8)
+        link.avoid_until = now + 0.5 * 2**link.strikes
+
+    def keep_only(self, peers: Iterable[str]) -> None:
+        kept = set(peers)
+        self._links = {peer: link for peer, link in self._links.items() if peer in kept or link.outstanding}

@@ -1,0 +1,89 @@
+"""Who hosts which stages. Every peer runs this on the same heartbeats and gets the same answer. No I/O.
+
+A span is `(lo, hi)` in stages. A peer gives each stage of its span `speed / cost of the span` tokens a second, and
+the swarm is as fast as its slowest stage.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+Span = tuple[int, int]
+
+# A peer leaves a stage only if that stays this much faster than the slowest, so nobody has reason to move back.
+CLEAR_MARGIN = 1.25
+
+
+@dataclass(frozen=True)
+class Volunteer:
+    speed: float
+    reach: Sequence[int]  # from each first stage, the end of the longest span that fits
+    span: Span | None = None
+    pinned: bool = False
+
+    def choices(self) -> list[Span]:
+        """The longest spans only: each cut costs the link more than balance could win back."""
+        spans = [(lo, hi) for lo, hi in enumerate(self.reach) if hi > lo]
+        return [(lo, hi) for lo, hi in spans if lo == 0 or self.reach[lo - 1] < hi]
+
+
+def _with(rates: Sequence[float], costs: Sequence[float], speed: float, span: Span) -> list[float]:
+    share = speed / sum(costs[span[0] : span[1]])
+    return [rate + share if span[0] <= stage < span[1] else rate for stage, rate in enumerate(rates)]
+
+
+def throughputs(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> list[float]:
+    rates = [0.0] * len(costs)
+    for _, peer in sorted(peers.items()):
+        if peer.span:
+            rates = _with(rates, costs, peer.speed, peer.span)
+    return rates
+
+
+def assign(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> dict[str, Span]:
+    """Spans for those who have none. The fastest choose first, so that the slow ones even out what is left."""
+    rates, chosen = throughputs(costs, peers), {}
+    waiting = {name: peer for name, peer in peers.items() if peer.span is None and peer.choices()}
+    for name in sorted(waiting, key=lambda name: (-waiting[name].speed, name)):
+        options = {span: _with(rates, costs, waiting[name].speed, span) for span in waiting[name].choices()}
+        chosen[name] = max(options, key=lambda span: sorted(options[span]))
+        rates = options[chosen[name]]
+    return chosen
+
+
+def move(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> tuple[str, Span] | None:
+    """The one peer that should change its span now: the lowest id that can lift the slowest stage."""
+    if assign(costs, peers):
+        return None  # newcomers go first, and at no cost
+    rates = throughputs(costs, peers)
+    slowest = min(rates)
+    hosts = [sum(1 for p in peers.values() if p.span and p.span[0] <= s < p.span[1]) for s in range(len(costs))]
+    nudge = None
+    for name, peer in sorted(peers.items()):
+        if peer.span is None or peer.pinned:
+            continue
+        without, others = _with(rates, costs, -peer.speed, peer.span), _count(hosts, peer.span, -1)
+        better = {}
+        for span in peer.choices():
+            after, counts = _with(without, costs, peer.speed, span), _count(others, span, 1)
+            if any(hosts[s] and not counts[s] for s in range(len(costs))):
+                continue
+            safe = all(new >= min(old * 0.999, CLEAR_MARGIN * slowest) for old, new in zip(rates, after, strict=True))
+            lifts = any(counts[s] > hosts[s] and rates[s] <= slowest * 1.001 for s in range(len(costs)))
+            if safe and lifts:
+                better[span] = sorted(after)
+            elif nudge is None and 0 in hosts and _distance_to_gap(counts) < _distance_to_gap(hosts):
+                nudge = name, span
+        if better:
+            return name, max(better, key=lambda span: better[span])
+    return nudge
+
+
+def _count(hosts: Sequence[int], span: Span, change: int) -> list[int]:
+    return [count + change * (span[0] <= stage < span[1]) for stage, count in enumerate(hosts)]
+
+
+def _distance_to_gap(hosts: Sequence[int]) -> int:
+    """From a spare host to an uncovered stage. Peers in between can pass the slack along, one move each."""
+    spare = [stage for stage, count in enumerate(hosts) if count > 1]
+    gaps = [stage for stage, count in enumerate(hosts) if count == 0]
+    return min((abs(a - b) for a in spare for b in gaps), default=len(hosts))

@@ -1,0 +1,1 @@
+"""A stage's weights as one peer trains them."""

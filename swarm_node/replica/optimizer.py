@@ -1,0 +1,95 @@
+"""The inner optimizer, and the learning rate that the swarm's tokens call for."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from swarm_node.config.schema import TrainingConfig
+
+# Keller Jordan's quintic Newton-Schulz coefficients, as in torch.optim.Muon.
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_ELEMENTS_A_BATCH = 1 << 24
+
+
+def learning_rate(config: TrainingConfig, tokens: int) -> float:
+    """Linear warm-up, then linear decay."""
+    done, warmup = min(1, tokens / config.total_tokens), config.warmup_fraction
+    if done < warmup or warmup == 1:
+        return config.lr * done / warmup
+    return config.lr * (1 - (1 - config.final_lr_fraction) * (done - warmup) / (1 - warmup))
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """A batch of matrices with their singular values brought near 1."""
+    a, b, c = _NEWTON_SCHULZ
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)).to(dtype)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class InnerOptimizer:
+    """Fused AdamW, with Muon for the blocks' matrices if the run says so. Tensors are updated in place.
+
+    `torch.optim.Muon` always multiplies in bf16, which most CPUs and older cards emulate a hundred times slower.
+    """
+
+    def __init__(
+        self,
+        config: TrainingConfig,
+        weights: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        block_matrices: Sequence[bool],
+        muon_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self._config = config
+        self._muon_dtype = muon_dtype
+        self._parameters = [nn.Parameter(weight) for weight in weights]
+        by_shape, rest = defaultdict(list), []
+        for parameter, gradient, is_matrix in zip(self._parameters, gradients, block_matrices, strict=True):
+            parameter.grad = gradient
+            if is_matrix and config.optimizer == "muon":
+                by_shape[parameter.shape].append(parameter)
+            else:
+                rest.append(parameter)
+        self._muon: list[tuple[list[nn.Parameter], Tensor]] = []
+        for shape, matrices in by_shape.items():
+            size = max(1, _ELEMENTS_A_BATCH // shape.numel())
+            for batch in (matrices[start : start + size] for start in range(0, len(matrices), size)):
+                self._muon.append((batch, batch[0].new_zeros((len(batch), *shape))))
+        groups = [
+            {"params": [p for p in rest if p.ndim >= 2], "weight_decay": config.weight_decay},
+            {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        self._adamw = torch.optim.AdamW(groups, config.lr, (config.beta1, config.beta2), fused=True)
+        for parameter in rest:  # now, so that a span that cannot fit fails when it loads
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self._adamw.state[parameter] = {"step": parameter.new_zeros(()), **moments}
+
+    @torch.no_grad()
+    def step(self, lr: float) -> None:
+        for group in self._adamw.param_groups:
+            group["lr"] = lr
+        self._adamw.step()
+        decay = self._config.muon_momentum
+        for matrices, momentum in self._muon:
+            gradient = torch.stack([matrix.grad for matrix in matrices if matrix.grad is not None])
+            momentum.lerp_(gradient, 1 - decay)
+            updates = orthogonalise(gradient.lerp_(momentum, decay), self._muon_dtype)
+            # This size of update matches AdamW's, so that one learning rate serves both (arXiv 2502.16982).
+            scaled = lr * 0.2 * math.sqrt(max(momentum.shape[1:]))
+            for matrix, update in zip(matrices, updates, strict=True):
+                matrix.mul_(1 - lr * self._config.weight_decay).add_(update, alpha=-scaled)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, by names that stay the same for a run's stage."""
+        state = {f"muon.{index}": momentum for index, (_, momentum) in enumerate(self._muon)}
+        for index, parameter in enumerate(self._parameters):
+            state |= {f"adamw.{index}.{name}": value for name, value in self._adamw.state.get(parameter, {}).items()}
+        return state

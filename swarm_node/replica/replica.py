@@ -1,0 +1,191 @@
+"""One peer's copy of one stage: its weights, their versions, and the inner step."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from swarm_node.config.schema import Precision, TrainingConfig
+from swarm_node.model.stage import Stage
+from swarm_node.replica.compute import Compute, Priority
+from swarm_node.replica.optimizer import InnerOptimizer, learning_rate
+from swarm_node.store.files import replacing
+
+log = logging.getLogger(__name__)
+
+_COPY_ELEMENTS = 1 << 22
+# An optimizer without history takes full-sized steps in noisy directions, which would set a trained model back.
+_FRESH_STEPS = 10
+
+
+@dataclass(eq=False)
+class Version:
+    flat: Tensor
+    views: list[Tensor]
+    users: int = 0
+
+
+class Replica:
+    """The async methods are for the event loop, and the others for the compute thread.
+
+    Where forwards wait for their backwards, the optimizer works on its own copy of the weights and publishes it to
+    one of two versions. A backward then always meets the weights that its forward used.
+    """
+
+    def __init__(
+        self, stage: Stage, config: TrainingConfig, precision: Precision, compute: Compute, versioned: bool
+    ) -> None:
+        self.stage = stage
+        self.tokens = 0
+        self.steps = 0
+        self.overflowed: Tensor | None = None
+        self._config = config
+        self._compute = compute
+        self._shapes = [parameter.shape for parameter in stage.trainable]
+        self._master = self._version(torch.cat([parameter.detach().reshape(-1) for parameter in stage.trainable]))
+        self._active: Version | None = None
+        self.activate(self._master)
+        self._versions = [self._version(self._master.flat.clone()) for _ in range(2 * versioned)]
+        self._current = self._versions[0] if versioned else self._master
+        self._stale = False
+        self._gradients = self._version(torch.zeros_like(self._master.flat))
+        for parameter, gradient in zip(stage.trainable, self._gradients.views, strict=True):
+            parameter.grad = gradient
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self._optimizer = InnerOptimizer(config, self._master.views, self._gradients.views, stage.block_matrices, dtype)
+        self._accumulated = 0
+        self._gradient_scale = 1.0
+        self._experience = 0
+
+    def _version(self, flat: Tensor) -> Version:
+        parts = flat.split([shape.numel() for shape in self._shapes])
+        return Version(flat, [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)])
+
+    def activate(self, version: Version) -> None:
+        if version is not self._active:
+            for parameter, view in zip(self.stage.trainable, version.views, strict=True):
+                parameter.data = view
+            self._active = version
+
+    def pin(self) -> Version:
+        """The newest weights, held as they are until `unpin`."""
+        if self._stale and (free := self._free_version()):
+            free.flat.copy_(self._master.flat)
+            self._current, self._stale = free, False
+        self._current.users += 1
+        self.activate(self._current)
+        return self._current
+
+    def unpin(self, version: Version) -> None:
+        version.users -= 1
+
+    def _free_version(self) -> Version | None:
+        return next((version for version in (self._current, *self._versions) if version.users == 0), None)
+
+    def expect_gradients(self, scale: float) -> None:
+        """Call before a backward whose loss was multiplied by `scale`."""
+        if scale != self._gradient_scale:
+            self._gradients.flat.mul_(scale / self._gradient_scale)
+            self._gradient_scale = scale
+
+    def count_backward(self, tokens: int) -> None:
+        self._accumulated += 1
+        self.tokens += tokens
+
+    def drop_gradients(self) -> None:
+        self._gradients.flat.zero_()
+        self._accumulated = 0
+
+    @torch.no_grad()
+    def step_if_due(self, swarm_tokens: int) -> None:
+        """A step that would need a third version is put off, and gradients go on adding up."""
+        config, free = self._config, self._free_version()
+        if self._accumulated < config.microbatches_per_step or free is None:
+            return
+        self._normalise_gradients()
+        waiting = sum(version.users for version in self._versions)
+        # Those in flight show how stale the next gradients will be, so forwards run that far ahead on the last update.
+        ahead = min(1, waiting / config.microbatches_per_step) if config.predict_weights else 0
+        if ahead:
+            free.flat.copy_(self._master.flat)
+        self._experience += 1
+        self._optimizer.step(learning_rate(config, swarm_tokens) * self._caution(swarm_tokens))
+        if ahead:
+            free.flat.lerp_(self._master.flat, 1 + ahead)
+        elif free is not self._master:
+            free.flat.copy_(self._master.flat)
+        self._current, self._stale = free, False
+        self.drop_gradients()
+        self.steps += 1
+
+    def _caution(self, swarm_tokens: int) -> float:
+        warming_up = swarm_tokens <= self._config.warmup_fraction * self._config.total_tokens
+        return 1 if warming_up else min(1, self._experience / _FRESH_STEPS)
+
+    def _normalise_gradients(self) -> None:
+        """Take the mean and clip it, or zero it if it is not finite, without waiting for the device."""
+        flat, share = self._gradients.flat, 1 / (self._accumulated * self._gradient_scale)
+        norm = flat.dot(flat).sqrt() * share
+        factor = (self._config.clip_norm / (norm + 1e-6)).clamp(max=1) if self._config.clip_norm else norm.new_ones(())
+        self.overflowed = ~norm.isfinite()
+        flat.mul_(torch.where(self.overflowed, 0, factor * share))
+        if flat.is_cuda or self.overflowed:
+            flat.nan_to_num_(0)
+
+    async def snapshot(self) -> tuple[np.ndarray, int, int]:
+        def copy() -> tuple[np.ndarray, int, int]:
+            return self._master.flat.to("cpu", copy=True).numpy(), self.tokens, self.steps
+
+        return await self._compute.run(Priority.OUTER, copy)
+
+    async def shift(self, change: np.ndarray) -> None:
+        def add() -> None:
+            parts = torch.from_numpy(change).split(_COPY_ELEMENTS)
+            for weights, part in zip(self._master.flat.split(_COPY_ELEMENTS), parts, strict=True):
+                weights.add_(part.to(weights.device))
+            self._stale = bool(self._versions)
+
+        await self._compute.run(Priority.OUTER, add)
+
+    async def reset(self, weights: np.ndarray) -> None:
+        def assign() -> None:
+            self._master.flat.copy_(torch.from_numpy(weights))
+            self._stale = bool(self._versions)
+            self.drop_gradients()
+
+        await self._compute.run(Priority.OUTER, assign)
+
+    async def save_optimizer(self, path: Path) -> None:
+        def copy() -> dict[str, Tensor]:
+            return {name: value.to("cpu", copy=True) for name, value in self._optimizer.state().items()}
+
+        def write(state: dict[str, Tensor]) -> None:
+            with replacing(path) as temporary:
+                safetensors.torch.save_file(state, temporary, {"format": "1", "steps": str(self._experience)})
+
+        try:
+            await asyncio.to_thread(write, await self._compute.run(Priority.OUTER, copy))
+        except (OSError, safetensors.SafetensorError) as error:
+            log.warning("Could not save %s: %s", path, error)
+
+    def load_optimizer(self, path: Path) -> None:
+        """It is only a help, so a file that is absent or damaged means a fresh optimizer."""
+        state = self._optimizer.state()
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                for name, value in state.items():
+                    if not value.copy_(file.get_tensor(name)).isfinite().all():
+                        raise ValueError("not finite")
+                self._experience = int(file.metadata()["steps"])
+        except FileNotFoundError:
+            return
+        except (safetensors.SafetensorError, OSError, RuntimeError, ValueError, KeyError, TypeError):
+            log.warning("Ignoring %s, which is damaged.", path)
+            for value in state.values():
+                value.zero_()

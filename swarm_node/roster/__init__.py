@@ -1,0 +1,1 @@
+"""Who is in the swarm, and how far the run has come."""

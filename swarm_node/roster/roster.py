@@ -1,0 +1,206 @@
+"""Heartbeats with every known node. They decide who is alive, and carry the organiser's orders along."""
+
+import asyncio
+import contextlib
+import logging
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pydantic import Field
+
+from swarm_node import aio
+from swarm_node.errors import BadData
+from swarm_node.net.access import MAX_ORDERS_BYTES, Access
+from swarm_node.net.address import Addresses, best_first
+from swarm_node.net.network import Network
+from swarm_node.net.rpc import Caller, CallFailed, Method, NotAdmitted, Refused
+from swarm_node.net.wire import Message, PeerId
+from swarm_node.roster.board import Board
+from swarm_node.roster.heartbeat import Heartbeat
+from swarm_node.text import printable, short
+
+log = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 10
+MAX_MEMBERS = 4096
+_INTERVAL_SECONDS = 0.5
+_EXCHANGES_A_SECOND = 16  # in a large swarm the interval grows instead of the traffic
+_PROMPT_NEWS_MEMBERS = 16
+_FORGET_SECONDS = 600
+_CONTACTS_TOLD = 128
+
+
+class Contacts(Message):
+    peers: dict[PeerId, Addresses] = Field({}, max_length=_CONTACTS_TOLD)
+
+
+BEAT = Method("beat", Heartbeat, Heartbeat)
+CONTACTS = Method("contacts", Message, Contacts, rate=2)
+ORDERS = Method("orders", Message, Message, rate=2)
+
+
+@dataclass
+class _Member:
+    heard: float
+    lasting: bool = False
+    alive: bool = False
+    was_alive: bool = False
+    failures: int = 0
+    told: int = -1
+    suspect: bool = False
+    wake: aio.Signal = field(default_factory=aio.Signal)
+    tried: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Roster:
+    def __init__(self, board: Board, network: Network, access: Access, tasks: aio.Tasks) -> None:
+        self.board = board
+        self.refusal: str | None = None
+        self._network = network
+        self._rpc = network.rpc
+        self._access = access
+        self._tasks = tasks
+        self._members: dict[str, _Member] = {}
+        self._rpc.serve(BEAT, self._on_beat)
+        self._rpc.serve(CONTACTS, self._on_contacts)
+        self._rpc.serve(ORDERS, self._on_orders)
+        tasks.spawn(self._spread_news())
+
+    def meet(self, peers: Mapping[str, list[str]], lasting: bool = False, remembered: bool = False) -> None:
+        """Keep in touch with these. `lasting` ones are never forgotten; `remembered` ones are from an earlier start."""
+        for peer, addresses in peers.items():
+            if peer == self.board.me or (peer not in self._members and len(self._members) >= MAX_MEMBERS):
+                continue
+            if peer not in self._members:
+                self._members[peer] = _Member(heard=aio.now())
+                self._tasks.spawn(self._keep_in_touch(peer))
+            member = self._members[peer]
+            member.lasting |= lasting
+            member.was_alive |= remembered
+            if not member.alive:
+                self._network.book[peer] = best_first([*addresses, *self._network.book.get(peer, [])])
+
+    def suspect(self, peer: str) -> None:
+        """A call to it failed, so check on it now."""
+        if member := self._members.get(peer):
+            member.suspect = True
+            member.wake.notify()
+
+    def contacts(self) -> dict[str, list[str]]:
+        """Some addresses to come back to, seeds first."""
+        beats = self.board.view.beats
+        known = [peer for peer, member in self._members.items() if member.lasting or member.was_alive]
+        known.sort(key=lambda peer: (not self._members[peer].lasting, peer not in beats, peer))
+        return {peer: self._network.book[peer] for peer in known[:32]}
+
+    async def introduced(self) -> None:
+        """Returns once everyone whom we know of, or hear of from them, has been tried."""
+        while untried := [member for member in self._members.values() if not member.tried.is_set()]:
+            await untried[0].tried.wait()
+
+    @property
+    def _interval(self) -> float:
+        return max(_INTERVAL_SECONDS, len(self.board.view.beats) / _EXCHANGES_A_SECOND)
+
+    def _wants_news(self, peer: str) -> bool:
+        beats, own = self.board.view.beats, self.board.own
+        if len(beats) <= _PROMPT_NEWS_MEMBERS:
+            return True
+        return peer in beats and (
+            beats[peer].seed or own.leaving or not own.holdings.keys().isdisjoint(beats[peer].holdings)
+        )
+
+    async def _spread_news(self) -> None:
+        while True:
+            await self.board.news.wait(3600)
+            for peer, member in self._members.items():
+                if member.alive and self._wants_news(peer):
+                    member.wake.notify()
+
+    async def _keep_in_touch(self, peer: str) -> None:
+        member = self._members[peer]
+        while member.lasting or aio.now() - member.heard < _FORGET_SECONDS or len(self.board.view.beats) == 1:
+            has_news = member.told != self.board.news_count and self._wants_news(peer)
+            # The jitter lets one of a pair call first, which spares the other its call.
+            wait = member.heard + self._interval * random.uniform(1, 1.2) - aio.now()
+            if member.alive and wait > 0 and not (has_news or member.suspect):
+                await member.wake.wait(wait)
+            elif not await self._exchange(peer, member):
+                await asyncio.sleep(0.3)
+                await member.wake.wait(min(0.1 * 2**member.failures, 10) * random.uniform(0.8, 1.2))
+        del self._members[peer]
+        self._network.book.pop(peer, None)
+
+    async def _exchange(self, peer: str, member: _Member) -> bool:
+        started, member.suspect, member.told = aio.now(), False, self.board.news_count
+        try:
+            returning = not member.alive
+            self._hear(peer, await self._rpc.call(peer, BEAT, self.board.own, SILENCE_SECONDS))
+            if returning and (member.lasting or member.failures or len(self._members) < _CONTACTS_TOLD):
+                self.meet((await self._rpc.call(peer, CONTACTS, Message(), SILENCE_SECONDS)).peers)
+            member.failures = 0
+            return True
+        except CallFailed as error:
+            log.debug("heartbeat failed: %s", error)
+            if isinstance(error, NotAdmitted) and member.was_alive and "another run" not in str(error):
+                self.refusal = str(error)
+            took = aio.now() - started
+            if member.heard > started or took > SILENCE_SECONDS + 2:  # it called us, or we were the frozen one
+                return False
+            member.failures = min(member.failures + 1, 10)
+            if member.alive and (member.failures > 1 or took >= SILENCE_SECONDS - 0.1):
+                self._lose(peer, member)
+            return False
+        finally:
+            member.tried.set()
+
+    def _lose(self, peer: str, member: _Member) -> None:
+        beat = self.board.view.beats[peer]
+        log.log(logging.DEBUG if self.board.view.finished else logging.INFO, "%s has left.", _label(peer, beat))
+        member.alive = False
+        self.board.lose(peer)
+        self._rpc.drop(peer)
+
+    def _hear(self, peer: str, beat: Heartbeat) -> None:
+        if not beat.fits(len(self.board.run.model.stages)):
+            raise Refused("a heartbeat that does not fit the run")
+        self.meet({peer: beat.addresses}, lasting=beat.seed)
+        if (member := self._members.get(peer)) is None:
+            raise Refused("the swarm is full")
+        if not member.alive:
+            log.log(logging.INFO if self.board.own.seed else logging.DEBUG, "%s has joined.", _label(peer, beat))
+            member.wake.notify()
+        if beat.addresses and not member.lasting:
+            self._network.book[peer] = beat.addresses
+        member.alive = member.was_alive = True
+        member.heard = aio.now()
+        self.refusal = None
+        known = self.board.view.beats.get(peer)
+        if beat.orders > self._access.orders.sequence and (known is None or known.sequence != beat.sequence):
+            self._tasks.spawn(self._fetch_orders(peer))
+        self.board.hear(peer, beat)
+
+    async def _fetch_orders(self, peer: str) -> None:
+        with contextlib.suppress(CallFailed, BadData):
+            self.obey((await self._rpc.call(peer, ORDERS, Message(), SILENCE_SECONDS, MAX_ORDERS_BYTES)).payload)
+
+    def obey(self, signed_orders: bytes) -> None:
+        if self._access.obey(signed_orders):
+            self.board.follow(self._access.orders)
+
+    async def _on_beat(self, caller: Caller, beat: Heartbeat) -> Heartbeat:
+        self._hear(caller.peer, beat)
+        self._members[caller.peer].told = self.board.news_count
+        return self.board.own
+
+    async def _on_contacts(self, caller: Caller, request: Message) -> Contacts:
+        alive = [(peer, beat.addresses) for peer, beat in self.board.view.beats.items()]
+        return Contacts(peers=dict(random.sample(alive, min(len(alive), _CONTACTS_TOLD))))
+
+    async def _on_orders(self, caller: Caller, request: Message) -> Message:
+        return Message(payload=self._access.signed_orders)
+
+
+def _label(peer: str, beat: Heartbeat) -> str:
+    return f"{'Seed' if beat.seed else 'Peer'} {printable(beat.name) or short(peer)}"

@@ -1,0 +1,28 @@
+"""What the flags say about one node. The CLI builds these before it imports anything heavy."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    folder: Path
+    join: str | None = None
+    listen: tuple[str, ...] = ()
+    announce: tuple[str, ...] = ()
+    name: str = ""
+    invite: str | None = None
+    upnp: bool = False
+    upload: int | None = None  # bytes a second
+
+
+@dataclass(frozen=True)
+class Resources:
+    device: str | None = None
+    threads: int | None = None
+    memory: int | None = None
+    ram: int | None = None
+    disk: int | None = None
+    max_blocks: int | None = None
+    blocks: tuple[int, int] | None = None
+    stages: tuple[int, int] | None = None

@@ -1,0 +1,91 @@
+"""A folder of files named by their digests."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from swarm_node.blobs import CHUNK_BYTES, Blob, index_file, sha256
+from swarm_node.store.files import TEMPORARY, sync
+
+Bytes = bytes | memoryview
+
+
+def _rechunk(parts: Iterable[Bytes]) -> Iterator[Bytes]:
+    held = bytearray()
+    for part in parts:
+        held += part
+        while len(held) >= CHUNK_BYTES:
+            yield bytes(held[:CHUNK_BYTES])
+            del held[:CHUNK_BYTES]
+    if held:
+        yield bytes(held)
+
+
+class BlobStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._indexes: dict[str, bytes] = {}
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def path(self, blob: Blob) -> Path:
+        return self.folder / blob.digest
+
+    def partial(self, blob: Blob) -> Path:
+        return self.folder / f"{blob.digest}.part"
+
+    def has(self, blob: Blob) -> bool:
+        return self.path(blob).exists()
+
+    def read(self, blob: Blob, offset: int, size: int) -> bytes:
+        with self.path(blob).open("rb", buffering=0) as file:
+            data = os.pread(file.fileno(), size, offset)
+        if len(data) != size:
+            raise OSError(f"{blob.digest[:12]} is shorter than it should be")
+        return data
+
+    def index(self, blob: Blob) -> bytes:
+        if blob.digest not in self._indexes:
+            self._indexes[blob.digest] = index_file(self.path(blob))
+        return self._indexes[blob.digest]
+
+    def verify(self, blob: Blob) -> bool:
+        """Read the whole file again, and delete it if it is not what its name says."""
+        self._indexes.pop(blob.digest, None)
+        if self.has(blob) and sha256(self.index(blob)).hex() != blob.digest:
+            self.remove(blob.digest)
+        return self.has(blob)
+
+    def write(self, parts: Iterable[Bytes]) -> Blob:
+        handle, name = tempfile.mkstemp(dir=self.folder, prefix=TEMPORARY)
+        try:
+            digests, size = [], 0
+            with open(handle, "wb") as file:
+                for chunk in _rechunk(parts):
+                    digests.append(sha256(chunk))
+                    size += file.write(chunk)
+            index = b"".join(digests)
+            blob = Blob(digest=sha256(index).hex(), size=size)
+            self.adopt(Path(name), blob, index)
+        except BaseException:
+            Path(name).unlink(missing_ok=True)
+            raise
+        return blob
+
+    def adopt(self, file: Path, blob: Blob, index: bytes) -> None:
+        if self.has(blob):  # the one in place may be on the disk for good, and this one is not yet
+            file.unlink()
+        else:
+            file.replace(self.path(blob))
+        self._indexes[blob.digest] = index
+
+    def make_durable(self, blob: Blob) -> None:
+        sync(self.path(blob))
+        sync(self.folder)
+
+    def remove(self, name: str) -> None:
+        self._indexes.pop(name, None)
+        (self.folder / name).unlink(missing_ok=True)
+
+    def names(self) -> list[str]:
+        return [name for name in os.listdir(self.folder) if not name.startswith(TEMPORARY)]

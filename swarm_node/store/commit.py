@@ -1,0 +1,201 @@
+"""A stage's agreed state after an outer step, and the order in which rival ones rank."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from swarm_node.blobs import Blob, Digest, sha256
+from swarm_node.errors import BadData
+
+FORMAT = 1
+MAX_COMMIT_BYTES = 4 << 20
+
+_Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+_Peer = Annotated[str, Field(max_length=64)]
+
+
+class NewerFormat(BadData):
+    pass
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Anchor(_Part):
+    """A commit of the first stage. Commits with the same anchor trained together, and make a checkpoint."""
+
+    round: _Count
+    hash: Digest
+    parent: Digest | None
+    tokens: _Count
+
+    def is_near(self, other: "Anchor") -> bool:
+        """The same, its parent, its child or its sibling: not the far side of a partition, and not long ago."""
+        return self.hash in (other.hash, other.parent) or self.parent in (other.hash, other.parent)
+
+
+# Processors round the initial weights differently, so round 0 has one anchor whatever its hash.
+ORIGIN = Anchor(round=0, hash="0" * 64, parent=None, tokens=0)
+
+
+class Tip(_Part):
+    """As much of a commit as heartbeats carry."""
+
+    hash: Digest
+    parent: Digest | None
+    era: _Count
+    weight: _Count
+    height: _Count
+    tokens: _Count
+    anchor: Anchor
+
+    @property
+    def round(self) -> int:
+        return self.anchor.round
+
+    @property
+    def rank(self) -> tuple[int, int, int, int, str]:
+        """One order for all peers, in which a child always comes above its parent."""
+        return self.era, self.weight, self.height, self.tokens, self.hash
+
+
+class Slice(_Part):
+    blob: Blob
+    owner: _Peer
+
+
+class Contribution(_Part):
+    offer: Digest
+    tokens: _Count
+
+
+class Header(_Part):
+    format: Literal[1]
+    stage: _Count
+    parent: Digest | None
+    era: _Count
+    height: _Count = Field(description="Commits before this one.")
+    weight: _Count = Field(description="The most tokens of any anchor so far.")
+    tokens: _Count = Field(description="Tokens that this stage has trained on.")
+    anchor: Anchor | None = Field(description="None in the first stage, which is its own anchor.")
+    anchor_parent: Digest | None = Field(description="In the first stage, the hash of the parent's anchor.")
+    state: Blob
+    slices: list[Slice] = Field(description="The mean delta that leads here from the parent; none if unchanged.")
+    contributions: dict[_Peer, Contribution]
+    flagged: list[_Peer] = Field(description="Peers whose deltas or token counts were cut down or left out.")
+    credits: dict[_Peer, _Count] = Field(description="Accepted tokens by peer, since the start.")
+    positions: dict[_Count, _Count] = Field(description="Rows read from each shard.")
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A header and the exact bytes that its hash is of."""
+
+    header: Header
+    data: bytes
+
+    @classmethod
+    def of(cls, header: Header) -> "Commit":
+        return cls(header, header.model_dump_json().encode())
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Commit":
+        try:
+            return cls(Header.model_validate_json(data), data)
+        except ValueError as error:
+            if data.startswith(b'{"format":') and data.endswith(b"}") and _format_of(data) > FORMAT:
+                raise NewerFormat("a commit of a newer format") from error
+            raise BadData("a malformed commit") from error
+
+    @cached_property
+    def hash(self) -> str:
+        return sha256(self.data).hex()
+
+    @cached_property
+    def tip(self) -> Tip:
+        header = self.header
+        anchor = header.anchor or Anchor(
+            round=header.height, hash=self.hash, parent=header.anchor_parent, tokens=header.tokens
+        )
+        return Tip(
+            hash=self.hash,
+            parent=header.parent,
+            era=header.era,
+            weight=header.weight,
+            height=header.height,
+            tokens=header.tokens,
+            anchor=anchor,
+        )
+
+
+def _format_of(data: bytes) -> int:
+    try:
+        return int(json.loads(data)["format"])
+    except (ValueError, TypeError, RecursionError, OverflowError):
+        return 0
+
+
+def genesis(stage: int, state: Blob) -> Commit:
+    header = Header(
+        format=1,
+        stage=stage,
+        parent=None,
+        era=0,
+        height=0,
+        weight=0,
+        tokens=0,
+        anchor=ORIGIN,
+        anchor_parent=None,
+        state=state,
+        slices=[],
+        contributions={},
+        flagged=[],
+        credits={},
+        positions={},
+    )
+    return Commit.of(header)
+
+
+def child(
+    parent: Commit,
+    anchor: Anchor | None,
+    state: Blob,
+    slices: list[Slice],
+    contributions: dict[str, Contribution],
+    flagged: list[str],
+    positions: dict[int, int],
+) -> Commit:
+    before = parent.header
+    tokens = before.tokens + sum(part.tokens for part in contributions.values())
+    credits = {peer: before.credits.get(peer, 0) + part.tokens for peer, part in contributions.items()}
+    furthest = {shard: max(rows, before.positions.get(shard, 0)) for shard, rows in positions.items()}
+    header = Header(
+        format=1,
+        stage=before.stage,
+        parent=parent.hash,
+        era=before.era,
+        height=before.height + 1,
+        weight=max(before.weight, anchor.tokens if anchor else tokens),
+        tokens=tokens,
+        anchor=anchor,
+        anchor_parent=None if anchor else parent.tip.anchor.hash,
+        state=state,
+        slices=slices,
+        contributions=contributions,
+        flagged=flagged,
+        credits=before.credits | credits,
+        positions=before.positions | furthest,
+    )
+    return Commit.of(header)
+
+
+def reissue(checkpoint: list[Commit], era: int) -> list[Commit]:
+    """A kept checkpoint as the start of a new era, which outranks everything that was trained after it."""
+    fresh = {"era": era, "parent": None, "slices": [], "contributions": {}, "flagged": []}
+    first = Commit.of(checkpoint[0].header.model_copy(update=fresh | {"anchor_parent": sha256(b"%d" % era).hex()}))
+    anchored = fresh | {"anchor": first.tip.anchor, "weight": first.header.tokens}
+    return [first, *(Commit.of(commit.header.model_copy(update=anchored)) for commit in checkpoint[1:])]

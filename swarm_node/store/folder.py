@@ -1,0 +1,74 @@
+"""A node's folder: its lock, its version, and the small files that let it resume."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+from pydantic import BaseModel
+
+from swarm_node.errors import UserError
+from swarm_node.store.files import write_atomically
+
+FORMAT = 1
+
+
+class Memo(BaseModel):
+    """What a node remembers between starts. Its `format` is that of the whole folder."""
+
+    format: int = FORMAT
+    port: int = 0
+    span: tuple[int, int] | None = None
+    contacts: dict[str, list[str]] = {}
+    names: dict[str, str] = {}
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.identity = path / "identity.key"
+        self.charter = path / "run.signed"
+        self.config = path / "config.json"
+        self.orders = path / "orders.signed"
+        self.join = path / "join.txt"
+        self.stats = path / "stats.jsonl"
+        self.status = path / "status.json"
+        self.files = path / "files"
+        self._memo = path / "node.json"
+
+    def optimizer(self, stage: int) -> Path:
+        return self.path / f"optimizer-{stage}.safetensors"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / "lock", thread_local=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise UserError(
+                f"{self.path} is in use by another swarm-node process. Stop it, or give this one its own --dir."
+            ) from error
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --dir.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def memo(self) -> Memo:
+        if not self._memo.exists():
+            return Memo()
+        try:
+            memo = Memo.model_validate_json(self._memo.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{self._memo} is damaged. Delete it: it holds only addresses and the port.") from error
+        if memo.format > FORMAT:
+            raise UserError(f"{self.path} was written by a newer release. Upgrade swarm-node.")
+        return memo
+
+    def remember(self, **fields: object) -> None:
+        before = self.memo()
+        after = before.model_copy(update=fields)
+        if after != before or not self._memo.exists():
+            write_atomically(self._memo, after.model_dump_json(indent=1).encode())

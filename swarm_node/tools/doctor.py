@@ -1,0 +1,136 @@
+"""`swarm-node doctor`: can this machine take part, and if not, what should its owner do?"""
+
+import asyncio
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from swarm_node.errors import UserError
+from swarm_node.text import size_text
+
+_LITTLE_MEMORY = 2e9
+_LITTLE_DISK = 2e9
+_CLOCK_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warn", "FAIL"]
+    subject: str
+    text: str
+
+
+async def examine(join: str | None, folder: Path, device: str | None, invite: str | None) -> AsyncIterator[Finding]:
+    yield _platform()
+    for finding in _device(device):
+        yield finding
+    yield _disk(folder)
+    daemon = await _daemon()
+    yield daemon
+    if join is None:
+        yield Finding("warn", "seed", "Not checked, nor reachability and the clock. Add --join ADDR.")
+    elif daemon.level == "ok":
+        async for finding in _swarm(join, folder, device, invite):
+            yield finding
+
+
+def _platform() -> Finding:
+    text = f"{platform.system()} on {platform.machine()}, Python {platform.python_version()}."
+    if sys.platform == "win32":
+        return Finding("FAIL", "platform", f"{text} The libp2p daemon needs Linux: use WSL2 or Docker.")
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return Finding("warn", "platform", f"{text} Only Linux on x86-64 is tested.")
+    return Finding("ok", "platform", text)
+
+
+def _device(name: str | None) -> Iterator[Finding]:
+    import torch
+
+    from swarm_node.model.device import choose_device, choose_precision, device_name, free_memory, measure_speed
+
+    try:
+        device = choose_device(name)
+        precision = choose_precision("auto", device)
+        speed = measure_speed(device, precision) / 1e12
+        text = f"{device_name(device)} ran a kernel at {speed:.2f} TFLOP/s in {precision}."
+    except (UserError, RuntimeError) as error:
+        yield Finding("FAIL", "device", str(error))
+        return
+    if device.type == "cpu" and name is None:
+        build = "Check `nvidia-smi`; in Docker add --gpus all." if torch.version.cuda else "This PyTorch has no CUDA."
+        yield Finding("warn", "device", f"{text} No GPU is in use. {build}")
+    else:
+        yield Finding("ok", "device", text)
+    free = free_memory(device)
+    if free < _LITTLE_MEMORY:
+        yield Finding("warn", "memory", f"Only {size_text(free)} is free. Close other programs that use the device.")
+    else:
+        yield Finding("ok", "memory", f"{size_text(free)} is free.")
+
+
+def _nearest(folder: Path) -> Path:
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+
+
+def _disk(folder: Path) -> Finding:
+    try:
+        with tempfile.TemporaryFile(dir=_nearest(folder)):
+            free = shutil.disk_usage(_nearest(folder)).free
+    except OSError as error:
+        return Finding("FAIL", "disk", f"Cannot write to {folder}: {error.strerror}. Choose another --dir.")
+    if free < _LITTLE_DISK:
+        return Finding("warn", "disk", f"Only {size_text(free)} is free for {folder}. Free some, or use another --dir.")
+    return Finding("ok", "disk", f"{size_text(free)} is free for {folder}.")
+
+
+async def _daemon() -> Finding:
+    try:
+        from swarm_node.net.libp2p import Daemon, DaemonOptions
+
+        await (await Daemon.start(DaemonOptions(("/ip4/127.0.0.1/tcp/0",)))).stop()
+    except (ImportError, OSError) as error:
+        remedy = "Reinstall hivemind, and check that /tmp is writable and programs may run from site-packages."
+        return Finding("FAIL", "daemon", f"The libp2p daemon did not start: {error}. {remedy}")
+    return Finding("ok", "daemon", "The libp2p daemon starts.")
+
+
+async def _swarm(join: str, folder: Path, device: str | None, invite: str | None) -> AsyncIterator[Finding]:
+    from swarm_node.model.device import choose_device
+    from swarm_node.net.rpc import CallFailed
+    from swarm_node.node.capacity import Capacity
+    from swarm_node.node.link import read_address, visit
+    from swarm_node.settings import Resources
+
+    try:
+        address = await read_address(join)
+        async with visit(address, invite) as link:
+            entry, charter = await link.fetch_charter(address, 8)
+            yield Finding("ok", "seed", f"It answers, with the run {charter.run.config.name}.")
+            reachable = await link.network.learn_reachability(entry)
+            clock_error = link.network.clock_error
+    except (UserError, CallFailed) as error:
+        yield Finding("FAIL", "seed", str(error).replace(", then try `swarm-node doctor --join ADDR`", ""))
+        return
+    how = (
+        "Peers can dial this machine."
+        if reachable
+        else "Behind NAT or a firewall; a relay will be used. Nothing to do."
+    )
+    yield Finding("ok", "reachability", how)
+    if abs(clock_error) > _CLOCK_SECONDS:
+        yield Finding("warn", "clock", f"It is {abs(clock_error):.0f} s off the seed's. Turn on network time.")
+    else:
+        yield Finding("ok", "clock", f"Within {abs(clock_error):.1f} s of the seed's.")
+    try:
+        capacity = await asyncio.to_thread(Capacity, charter.run, Resources(), choose_device(device), _nearest(folder))
+    except UserError as error:
+        yield Finding("FAIL", "fit", str(error))
+        return
+    bounds = charter.run.boundaries
+    most = max(bounds[hi] - bounds[lo] for lo, hi in enumerate(capacity.reach()))
+    yield Finding("ok", "fit", f"Up to {most} of the model's {bounds[-1]} blocks fit here.")
