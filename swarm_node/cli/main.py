@@ -1,9 +1,18 @@
 """The entry points: `swarm-node` and `python -m bootstrap`."""
 
+from collections.abc import Callable
+
 import typer
 
 from swarm_node.cli import nodes, orders, tools
 from swarm_node.cli.process import guarded
+
+_COMMANDS: list[Callable[..., None]] = [
+    *(nodes.local, nodes.seed, tools.status, tools.export, tools.evaluate, tools.generate),
+    *(tools.check, tools.prepare, tools.doctor, nodes.health),
+    *(orders.invite, orders.revoke, orders.ban, orders.unban, orders.pause, orders.resume, orders.stop),
+    orders.rollback,
+]
 
 
 def _app() -> typer.Typer:
@@ -18,13 +27,8 @@ def _app() -> typer.Typer:
 def main() -> None:
     app = _app()
     app.callback(invoke_without_command=True)(nodes.peer)
-    for command in (nodes.local, nodes.seed, nodes.health, tools.status, tools.export, tools.generate):
-        app.command()(command)
-    app.command("eval")(tools.evaluate)
-    for command in (tools.check, tools.prepare, tools.doctor, orders.invite, orders.revoke, orders.ban, orders.unban):
-        app.command()(command)
-    for command in (orders.pause, orders.resume, orders.stop, orders.rollback):
-        app.command()(command)
+    for command in _COMMANDS:
+        app.command("eval" if command is tools.evaluate else None)(command)
     guarded(lambda: app(prog_name="swarm-node"))
 
 

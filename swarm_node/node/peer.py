@@ -241,6 +241,7 @@ class Peer:
             last_backward=meter.last_backward,
             busy_seconds=self._compute.busy_seconds,
             loss=meter.loss,
+            discarded=report.discarded,
         )
         self._watch(status, self._board.me)
 

@@ -1,0 +1,183 @@
+"""Probes and faults for a peer's process. Give one to `Swarm.peer` with `functools.partial`; it runs in the child."""
+
+import errno
+import functools
+import inspect
+import os
+import pkgutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import torch
+
+
+def wrap(target, around):
+    """Replace the function at `module:Class.name` by `around(original, *arguments)`."""
+    owner, _, name = target.rpartition(".") if "." in target.partition(":")[2] else target.rpartition(":")
+    holder = pkgutil.resolve_name(owner)
+    original = getattr(holder, name)
+
+    @functools.wraps(original)
+    def replacement(*arguments, **keywords):
+        return around(original, *arguments, **keywords)
+
+    setattr(holder, name, replacement)
+
+
+def die_at(target, when="before", calls=1):
+    """SIGKILL on reaching a function, or on leaving it."""
+    seen = []
+
+    def around(original, *arguments):
+        seen.append(target)
+        if len(seen) < calls:
+            return original(*arguments)
+        if when == "before":
+            die()
+        result = original(*arguments)
+        return _then_die(result) if inspect.isawaitable(result) else die()
+
+    wrap(target, around)
+
+
+async def _then_die(work):
+    await work
+    die()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def record_first_microbatch(out):
+    """Save each replica's weights and gradients as its first inner step meets them, and the first rows and loss."""
+
+    def step(original, replica, tokens):
+        path = Path(out, f"{replica.stage.names[0]}.pt")
+        if replica.tokens and not path.exists():
+            named = zip(replica.stage.names, replica.stage.trainable, strict=True)
+            torch.save({name: (value.detach().clone(), value.grad.clone()) for name, value in named}, path)
+        original(replica, tokens)
+
+    async def process(original, worker, request, inputs, targets):
+        outcome, path = await original(worker, request, inputs, targets), Path(out, "first.npz")
+        if request.stage == 0 and request.train and outcome.status == "done" and not path.exists():
+            np.savez(path, inputs=inputs, targets=targets, loss=outcome.loss)
+        return outcome
+
+    wrap("swarm_node.replica.replica:Replica.step_if_due", step)
+    wrap("swarm_node.pipeline.worker:Worker.process", process)
+
+
+def record_outer_steps(out):
+    """Save the weights behind each offer, and log the bytes of each commit that a replica moves to."""
+    from swarm_node.blobs import sha256
+
+    def write_offer(original, sums, parent, snapshot, residual):
+        blob = original(sums, parent, snapshot, residual)
+        np.save(Path(out, f"{blob.digest}.npy"), snapshot)
+        return blob
+
+    async def settle(original, contributor, commit):
+        discarded = await original(contributor, commit)
+        state = contributor._context.store.blobs.path(commit.header.state).read_bytes()
+        with Path(out, f"settled-{os.getpid()}.txt").open("a") as file:
+            print(commit.header.stage, commit.tip.round, commit.hash, sha256(state).hex(), file=file)
+        return discarded
+
+    wrap("swarm_node.diloco.arithmetic:Arithmetic.write_offer", write_offer)
+    wrap("swarm_node.diloco.contributor:Contributor.settle", settle)
+
+
+def record_rows(out):
+    def read_rows(original, rows, seed, shard, position, count):
+        with Path(out, f"rows-{os.getpid()}.txt").open("a") as file:
+            print(shard, position, count, file=file)
+        return original(rows, seed, shard, position, count)
+
+    wrap("swarm_node.pipeline.reader:read_rows", read_rows)
+
+
+def slow_down(factor):
+    import time
+
+    def around(original, *arguments):
+        started = time.monotonic()
+        result = original(*arguments)
+        time.sleep((factor - 1) * (time.monotonic() - started))
+        return result
+
+    for name in ("forward", "backward", "to_the_end"):
+        wrap(f"swarm_node.pipeline.span:Span.{name}", around)
+
+
+def run_out_of_memory(unless):
+    """Fail every forward, unless the span is `frugal` or is `short`."""
+
+    def around(original, span, *arguments):
+        if not {"frugal": span.replicas[0].stage.frugal, "short": len(span.replicas) == 1}[unless]:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return original(span, *arguments)
+
+    wrap("swarm_node.pipeline.span:Span._start", around)
+
+
+def fill_disk_while(flag):
+    def around(original, *arguments):
+        if Path(flag).exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return original(*arguments)
+
+    wrap("swarm_node.store.blob_store:BlobStore.adopt", around)
+
+
+def skew_clock(seconds):
+    wrap("time:time", lambda original: original() + seconds)
+
+
+def misbehave(how):
+    """A replica that trains as it should, and then sends something else."""
+    from swarm_node.diloco.contributor import Contributor
+
+    def write_offer(original, sums, parent, snapshot, residual):
+        if how == "nan":
+            return sums._blobs.write([b"\xff" * sums.encoded_size()])
+        weights = sums.state(parent).all_weights()
+        factor = np.float32({"large": 1000, "flipped": -1}[how])
+        return original(sums, parent, weights - factor * (weights - snapshot), np.zeros_like(residual))
+
+    async def offer(original, contributor, parent):
+        honest = await original(contributor, parent)
+        return honest.model_copy(update={"tokens": 1000 * honest.tokens})
+
+    if how == "boastful":
+        wrap("swarm_node.diloco.contributor:Contributor.offer", offer)
+        honest_tokens = Contributor.tokens
+        Contributor.tokens = property(lambda self: 1000 * honest_tokens.fget(self))
+    elif how == "nan-gradients":
+
+        async def serve(original, worker, caller, request):
+            outcome = await original(worker, caller, request)
+            return outcome.model_copy(update={"payload": b"\xff" * len(outcome.payload)})
+
+        wrap("swarm_node.pipeline.worker:Worker.serve", serve)
+    else:
+        wrap("swarm_node.diloco.arithmetic:Arithmetic.write_offer", write_offer)
+
+
+def start_on(span):
+    """Take this span first, and be free to move from it."""
+
+    async def choose(original, peer, reach):
+        return span
+
+    wrap("swarm_node.node.peer:Peer._choose_span", choose)
+
+
+def record_optimizer(out):
+    def load(original, replica, path):
+        original(replica, path)
+        Path(out, "optimizer.txt").write_text(str(sum(float(v.abs().sum()) for v in replica._optimizer.state().values())))
+
+    wrap("swarm_node.replica.replica:Replica.load_optimizer", load)

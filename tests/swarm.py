@@ -1,0 +1,253 @@
+"""Real seeds and peers for tests: each a process with its own daemon, running the command line.
+
+They are forked from a server that has imported torch already, which saves ten seconds of CPU a process.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from swarm_node.store.commits import CommitStore
+
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+
+# Wide enough that a stage has three slices, and with rounds of about a second.
+TINY = {
+    "model.config": "{model_type: llama, hidden_size: 64, intermediate_size: 640, num_hidden_layers: 2, "
+    "num_attention_heads: 2}",
+    "data.sequence_length": 16,
+    "training.microbatch_size": 2,
+    "training.total_tokens": 10**9,
+    "training.warmup_fraction": 0,
+    "training.optimizer": "adamw",
+    "training.lr": 1e-3,
+    "training.precision": "fp32",
+    "diloco.tokens_per_round": 1920,
+    "diloco.min_steps": 0,
+}
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(
+    [
+        "swarm_node.cli.main",
+        "swarm_node.cli.display",
+        "swarm_node.node.peer",
+        "swarm_node.node.seed",
+        "swarm_node.node.visitor",
+        "swarm_node.data.prepare",
+        "swarm_node.model.describe",
+        "swarm_node.tools.export",
+        "transformers.models.llama.modeling_llama",
+        "torch._dynamo",
+        "uvloop",
+    ]
+)
+
+
+def layers(count):
+    """Overrides for a model with this many blocks, each a stage."""
+    model = TINY["model.config"].replace("num_hidden_layers: 2", f"num_hidden_layers: {count}")
+    return {"model.config": model, "model.stages": count}
+
+
+def _child(arguments, log, host, hook):
+    os.setsid()
+    os.environ["SWARM_NODE_PARENT"] = str(os.getppid())
+    if host:
+        host.enter()
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if hook:
+        hook()
+    from swarm_node.cli.main import main
+
+    sys.argv = ["swarm-node", *arguments]
+    main()
+
+
+class Process:
+    def __init__(self, arguments, log, folder=None, host=None, hook=None):
+        self.arguments, self.folder, self.host, self._log = [str(word) for word in arguments], folder, host, log
+        self.start(hook)
+
+    def start(self, hook=None):
+        """Also starts it again, with the same command."""
+        self._process = _FORKS.Process(target=_child, args=(self.arguments, self._log, self.host, hook))
+        self._process.start()
+        self.pid = self._process.pid
+        return self
+
+    @property
+    def exit_code(self):
+        return self._process.exitcode
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+    @property
+    def id(self):
+        from swarm_node.net.identity import Identity
+
+        return Identity(self.folder / "identity.key").id
+
+    @property
+    def daemon(self):
+        return psutil.Process(self.pid).children()[0]
+
+    def send(self, number):
+        os.kill(self.pid, number)
+
+    def wait(self, seconds=90):
+        self._process.join(seconds)
+        assert self.exit_code is not None, f"{self.arguments} is still running"
+        return self.exit_code
+
+    def kill(self):
+        """As a power cut would: the daemon goes with it."""
+        if self.exit_code is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._process.kill()
+        self.wait()
+        if self.folder:
+            (self.folder / "status.json").unlink(missing_ok=True)
+
+    def status(self):
+        """Its own view of the run, at most a second old, or None."""
+        with contextlib.suppress(FileNotFoundError):
+            return json.loads((self.folder / "status.json").read_bytes())
+
+    def stats(self):
+        path = self.folder / "stats.jsonl"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def store(self, stages=2):
+        store = CommitStore(self.folder, stages)
+        store.load()
+        return store
+
+
+class Swarm:
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.processes = []
+        self.organiser = None
+        self.peers = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, trace):
+        for process in self.processes:
+            process.kill()
+        logs = {process._log.name: process.log for process in self.processes}
+        for name, log in logs.items() if kind or os.environ.get("SWARM_NODE_DEBUG") else ():
+            print(f"--- {name}\n{log[-3000:]}")
+        crashed = [f"{name}:\n{log[-3000:]}" for name, log in logs.items() if "Traceback" in log]
+        assert kind or not crashed, crashed[0]
+
+    def _start(self, name, arguments, host, hook):
+        folder = self.folder / name
+        listen = "/ip4/0.0.0.0/tcp/0" if host else LOOPBACK
+        flags = ["--dir", folder, "--listen", listen, "--name", name]
+        process = Process([*arguments[:1], *flags, *arguments[1:]], self.folder / f"{name}.log", folder, host, hook)
+        self.processes.append(process)
+        return process
+
+    def seed(self, settings=(), *flags, host=None, hook=None):
+        """The organiser's. `settings` are config keys, on top of a tiny model."""
+        overrides = [f"--set={key}={value}" for key, value in (TINY | dict(settings)).items()]
+        self.organiser = self._start("seed", ["seed", *overrides, *flags], host, hook)
+        return self.organiser
+
+    def further_seed(self, host=None):
+        return self._start(f"seed-{len(self.processes)}", ["seed", "--join", self.join], host, None)
+
+    def peer(self, blocks=None, *flags, join=None, host=None, hook=None, device="cpu"):
+        flags = [f"--join={join or self.join}", f"--device={device}", *(["--blocks", blocks] if blocks else []), *flags]
+        self.peers.append(self._start(f"peer-{len(self.peers)}", flags, host, hook))
+        return self.peers[-1]
+
+    def command(self, *arguments, host=None, hook=None):
+        """Run any command to its end."""
+        process = Process(arguments, self.folder / f"command-{len(self.processes)}.log", host=host, hook=hook)
+        self.processes.append(process)
+        process.wait()
+        return process
+
+    def order(self, *arguments):
+        process = self.command(*arguments, "--dir", self.organiser.folder)
+        assert process.exit_code == 0, process.log
+        return process.log
+
+    @property
+    def join(self):
+        return self.organiser.folder / "join.txt"
+
+    def until(self, condition, what="a condition", seconds=90):
+        deadline = time.monotonic() + seconds
+        while not (result := condition()):
+            if time.monotonic() > deadline:
+                logs = "".join(f"\n--- {p._log.name} ({p.exit_code})\n{p.log[-1500:]}" for p in self.processes)
+                raise AssertionError(f"no {what} in {seconds} s{logs}")
+            time.sleep(0.05)
+        return result
+
+    def status(self, condition=lambda status: True, what="such status", seen_by=None, seconds=90):
+        """Wait for a status that meets the condition."""
+
+        def check():
+            status = (seen_by or self.organiser).status()
+            return status if status and condition(status) else None
+
+        return self.until(check, what, seconds)
+
+    def rounds(self, count=2, seen_by=None):
+        """Wait for this many more rounds."""
+        goal = self.status(seen_by=seen_by)["round"] + count
+        return self.status(lambda status: status["round"] >= goal, f"round {goal}", seen_by)
+
+    def contributing(self, *peers, seen_by=None):
+        """Wait until each has had more tokens accepted."""
+        before = accepted(self.status(seen_by=seen_by))
+        self.until(lambda: all((peer.folder / "identity.key").exists() for peer in peers), "identity")
+        ids = [peer.id for peer in peers]
+        return self.status(
+            lambda status: all(accepted(status).get(peer, 0) > before.get(peer, 0) for peer in ids),
+            "accepted tokens",
+            seen_by,
+        )
+
+    def finish(self, stages=2):
+        """Stop the run. Every peer must exit 0, holding the bytes of the seed's last checkpoint."""
+        running = [peer for peer in self.peers if peer.exit_code is None]
+        hosted = {peer["peer"]: peer["blocks"] for peer in self.status()["peers"]}
+        self.order("stop")
+        assert [peer.wait() for peer in running] == [0] * len(running)
+        self.status(lambda status: status["state"] == "finished", "finish")
+        checkpoint = self.organiser.store(stages).checkpoints()[0]
+        for peer in running:
+            store = peer.store(stages)
+            for stage in range(*hosted[peer.id]):
+                expected = checkpoint[stage]
+                assert store.best(stage).hash == expected.hash
+                state = expected.header.state
+                assert store.blobs.path(state).read_bytes() == (self.organiser.folder / "blobs" / state.digest).read_bytes()
+        return checkpoint
+
+
+def accepted(status):
+    return {peer["peer"]: peer["tokens"] for peer in status["peers"]}
+
+
+def hosts(status, stage):
+    return {replica["peer"] for replica in status["stages"][stage]["replicas"] if replica["ready"]}
