@@ -157,11 +157,11 @@ class Contributor:
                 if new.header.state != old.header.state:
                     before = await asyncio.to_thread(self._sums.state(old.header.state).all_weights)
                     await self._replica.shift(await asyncio.to_thread(self._change, new, before))
-                mine = old.header.contributions.get(self._context.board.me)
-                if mine and step is None and self._context.board.me not in new.header.contributions:
-                    discarded = mine.tokens
             else:
                 discarded = await self._reset(new)
+            if old and step is None:  # the other side of a fork, or a rollback
+                me = self._context.board.me
+                discarded += max(0, old.header.credits.get(me, 0) - new.header.credits.get(me, 0))
             self.release()
             self.commit = new
             return discarded

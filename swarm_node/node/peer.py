@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from swarm_node import aio, placement
+from swarm_node.diloco.keeper import Keeper
 from swarm_node.model.device import choose_device, device_name, measure_speed
 from swarm_node.net.rpc import Caller
 from swarm_node.node.capacity import Capacity
@@ -124,7 +125,14 @@ class Peer:
                 log.warning("No seed took the last checkpoint. Keep %s: it holds part.", self._member.link.folder.path)
                 break
             await board.changed.wait(1)
+        deadline = aio.now() + _HAND_OVER_SECONDS
+        while aio.now() < deadline and any(self._is_behind(keeper) for keeper in self._member.keepers):
+            await board.changed.wait(0.2)
         log.info("The run is finished. Thank you for the %s tokens.", f"{self._meter.tokens:,}")
+
+    def _is_behind(self, keeper: Keeper) -> bool:
+        best = self._board.view.best[keeper.stage]
+        return bool(keeper.serving and best and keeper.serving.tip.rank < best.rank)
 
     async def _keep_hosting(self) -> None:
         span = self._capacity.pinned or self._member.link.folder.memo().span

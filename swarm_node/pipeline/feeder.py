@@ -52,6 +52,7 @@ class Feeder:
             await tasks.failure()
         finally:
             await tasks.close()
+            self._board.update(feeding=False)
 
     def _may_start(self) -> bool:
         view = self._board.view
@@ -61,6 +62,9 @@ class Feeder:
 
     async def _feed(self, tasks: aio.Tasks) -> None:
         while True:
+            feeding = self._under_way > 0 or self._board.view.orders.state == "train"
+            if feeding != self._board.own.feeding:
+                self._board.update(True, feeding=feeding)
             if (commit := self._serving()) is None or not self._may_start():
                 await self._board.changed.wait(0.5)
                 continue

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 _SMOOTHING = 0.2
-_FORGET_SECONDS = 30
+_FORGET_SECONDS = 3
 _TOLERATED_SLOWNESS = 3
 
 
@@ -30,6 +30,7 @@ class _Link:
     network: float = 0
     queue: float = 0
     used: float = 0
+    answers: int = 0
     strikes: int = 0
     avoid_until: float = 0
 
@@ -95,10 +96,15 @@ class Router:
         network = max(0, seconds - timing.held)
         # Close to the least seen: time that we spend queueing on a full link must not call for a larger window.
         link.network = min(network, link.network * 1.002 + 1e-5) if link.timing else network
-        link.timing = timing
-        link.queue = smooth(link.queue, max(0, seconds - link.latency))
         link.outstanding -= 1
         link.strikes = 0
+        link.answers += 1
+        if link.answers == 1:  # it includes dialling and warming up
+            return
+        if link.timing is None:
+            link.queue = 0
+        link.timing = timing
+        link.queue = smooth(link.queue, max(0, seconds - link.latency))
         self.latency = smooth(self.latency or None, link.latency)
 
     def release(self, peer: str) -> None:

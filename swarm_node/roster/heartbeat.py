@@ -52,6 +52,7 @@ class Heartbeat(Message):
     round: Count = Field(0, description="The highest that it has ever heard of.")
     finished: bool = Field(False, description="It holds every stage of the last checkpoint.")
     leaving: bool = False
+    feeding: bool = Field(False, description="It may start microbatches, or has some under way.")
 
     speed: Rate = Field(0, description="Floating-point operations a second.")
     reach: list[Count] = Field([], max_length=256, description="From each first stage, the end of the span that fits.")

@@ -105,7 +105,8 @@ class View:
     @cached_property
     def finished(self) -> bool:
         first = self.best[0]
-        stopped = self.orders.state == "stop" and not any(self.pending.values())
+        idle = not any(self.pending.values()) and not any(beat.feeding for beat in self.beats.values())
+        stopped = self.orders.state == "stop" and idle
         if not (first and self.aligned and first.era == self.orders.era):
             return False
         return stopped or first.tokens >= self.run.config.training.total_tokens
