@@ -1,6 +1,7 @@
 """The commands that run a peer, a seed or a local swarm."""
 
 import asyncio
+import contextlib
 import shlex
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from typer import Option
 
 from swarm_node.cli import options
 from swarm_node.cli.process import run_node
+from swarm_node.dashboard.endpoint import Endpoint
 from swarm_node.errors import UserError
 from swarm_node.settings import NodeSettings, Resources
 
@@ -88,7 +90,10 @@ def seed(
     settings = NodeSettings(
         folder.expanduser(), join, tuple(listen or ()), tuple(announce or ()), name, invite, upnp, rate
     )
+    endpoint = None if dashboard is None else Endpoint.parse(dashboard)
+    listener = endpoint.listen() if endpoint else None  # now: a taken port should not cost an hour of preparation
     from swarm_node.cli.display import progress
+    from swarm_node.dashboard.recorder import Recorder
     from swarm_node.node.organise import resolve_config
     from swarm_node.node.seed import run_seed
     from swarm_node.store.folder import Folder
@@ -98,14 +103,19 @@ def seed(
     run_config = None if is_further_seed else resolve_config(place, config, overrides or [])
 
     async def run(stop: asyncio.Event) -> None:
-        with progress() as bar:
-            announced = False
+        async with contextlib.AsyncExitStack() as stack:
+            recorder = stack.enter_context(contextlib.closing(Recorder(settings.folder)))
+            if endpoint and listener:
+                from swarm_node.dashboard.server import serve
+
+                await stack.enter_async_context(serve(listener, recorder))
+                print(f"Dashboard: {endpoint.url}", flush=True)
+            bar = stack.enter_context(progress())
 
             def watch(status: "Status") -> None:
-                nonlocal announced
-                if not announced:
-                    announced = True
+                if recorder.status is None:
                     print(f"Volunteers join with:\n\n    swarm-node --join {status.join}\n", flush=True)
+                recorder.add(status)
                 bar.show(status.model_dump())
 
             await run_seed(settings, run_config, stop, watch, bar.preparing)
@@ -128,7 +138,12 @@ def local(
     from swarm_node.node.local import run_local
 
     folder = folder.expanduser()
+    endpoint = None if dashboard is None else Endpoint.parse(dashboard)
+    if endpoint:
+        endpoint.listen().close()  # before any process is started
     print(f"Starting a seed and {peers} peer{'s' * (peers > 1)} in {folder}.", flush=True)
+    if endpoint:
+        print(f"Dashboard: {endpoint.url}", flush=True)
     with progress() as bar:
         flags = ["--dashboard", dashboard] if dashboard else []
         summary = run_local(config, overrides or [], folder, peers, device, flags, bar.show)

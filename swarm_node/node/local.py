@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from swarm_node.config.load import load_config
 from swarm_node.errors import UserError
@@ -18,6 +18,17 @@ from swarm_node.store.folder import Folder
 
 _LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 _STOP_SECONDS = 10
+
+
+class Summary(TypedDict):
+    """What `summary.json` holds."""
+
+    format: Literal[1]
+    tokens: int
+    tokens_per_second: float
+    rounds: int
+    val_loss: float | None
+    bytes_sent: dict[str, int]
 
 
 def split_evenly(stages: int, peers: int) -> list[tuple[int, int]]:
@@ -77,7 +88,7 @@ def run_local(
     device: str | None,
     seed_flags: Sequence[str],
     watch: Callable[[dict[str, Any]], None],
-) -> dict[str, Any]:
+) -> Summary:
     """Train to the end, export to `path/model`, and return what is written to `path/summary.json`."""
     folder = Folder(path)
     with folder.locked():  # before anything that a running swarm needs is touched
@@ -119,7 +130,7 @@ def _follow(seed: _Child, workers: list[_Child], watch: Callable[[dict[str, Any]
         time.sleep(0.25)
 
 
-def _summarise(folder: Folder, seed: _Child, workers: list[_Child], device: str | None) -> dict[str, Any]:
+def _summarise(folder: Folder, seed: _Child, workers: list[_Child], device: str | None) -> Summary:
     # Only now, so that this process takes no core from the swarm's start.
     import numpy as np
 
@@ -141,7 +152,7 @@ def _summarise(folder: Folder, seed: _Child, workers: list[_Child], device: str 
         (s["first_forward"] for s in sources), default=0
     )
     sent = [line["bytes_sent"] for line in (*stats, seed.last_stats())]
-    summary = {
+    summary: Summary = {
         "format": 1,
         "tokens": last.tip.tokens,
         "tokens_per_second": sum(line["tokens"] for line in sources) / seconds if seconds else 0,

@@ -1,14 +1,18 @@
 """The state of a run as one node sees it: what `status --json` prints."""
 
-from typing import Literal
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel
 
 from swarm_node import placement
-from swarm_node.roster.heartbeat import Heartbeat
-from swarm_node.roster.view import View
-from swarm_node.store.commit import Commit
 from swarm_node.text import short
+
+if TYPE_CHECKING:  # they bring in torch, which `swarm_node.Status` should not
+    from swarm_node.roster.heartbeat import Heartbeat
+    from swarm_node.roster.view import View
+    from swarm_node.store.commit import Commit
 
 
 class ReplicaStatus(BaseModel):
@@ -54,6 +58,7 @@ class Status(BaseModel):
     run: str
     name: str
     join: str
+    access: Literal["open", "invite"] = "open"
     state: Literal["waiting", "training", "finished"]
     reason: str | None
     tokens: int
@@ -107,6 +112,7 @@ def describe(
         run=run_id,
         name=run.config.name,
         join=join,
+        access=run.config.access,
         state=state,  # type: ignore[arg-type]
         reason=view.obstacle if state == "waiting" else None,
         tokens=view.tokens,

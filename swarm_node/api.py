@@ -1,0 +1,180 @@
+"""The Python API. Each call blocks, runs its callbacks on the caller's thread, and leaves nothing running."""
+
+import asyncio
+import contextlib
+import json
+import os
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import uvloop
+
+from swarm_node import aio
+from swarm_node.errors import UserError
+from swarm_node.node.local import Summary, run_local
+from swarm_node.node.status import Status
+from swarm_node.settings import NodeSettings, Resources
+from swarm_node.text import parse_size
+
+__all__ = ["Status", "Summary", "export", "join", "local", "status"]
+
+T = TypeVar("T")
+StrPath = str | os.PathLike[str]
+Callback = Callable[[Status], object]
+
+_POLL_SECONDS = 0.1
+_BACKLOG = 600  # statuses that may wait for a slow callback
+
+
+def local(
+    *,
+    dir: StrPath,
+    config: StrPath | None = None,
+    overrides: Mapping[str, object] | None = None,
+    peers: int = 4,
+    device: str | None = None,
+    dashboard: int | str | None = None,
+    on_round: Callback | None = None,
+    on_finish: Callback | None = None,
+) -> Summary:
+    """Train a whole swarm on this machine to the end, and export to `dir/model`. The same `dir` resumes.
+
+    `overrides` maps dotted config keys to values, as in `{"training.lr": 1e-3}`.
+    """
+    if not 1 <= peers <= 256:
+        raise UserError(f"peers is {peers}. Give a number from 1 to 256.")
+    settings = [_setting(key, value) for key, value in (overrides or {}).items()]
+    flags = [] if dashboard is None else [f"--dashboard={dashboard}"]
+    rounds, path = _Rounds(on_round), None if config is None else _path(config)
+    summary = run_local(
+        path, settings, _path(dir), peers, device, flags, lambda fields: rounds.see(Status.model_validate(fields))
+    )
+    rounds.finish(on_finish)
+    return summary
+
+
+def join(
+    *,
+    address: StrPath,
+    dir: StrPath,
+    name: str = "",
+    invite: str | None = None,
+    device: str | None = None,
+    memory: str | None = None,
+    threads: int | None = None,
+    listen: str | Sequence[str] = (),
+    on_round: Callback | None = None,
+    on_finish: Callback | None = None,
+) -> Status:
+    """Be a peer in this process until the run is finished, and return its last status.
+
+    Ctrl-C, or an exception in a callback, hands the peer's work over and is then raised.
+    """
+    if threads is not None and not 1 <= threads <= 1024:
+        raise UserError(f"threads is {threads}. Give a number from 1 to 1024.")
+    resources = Resources(device, threads, None if memory is None else parse_size(str(memory), "memory"))
+    maddrs = (listen,) if isinstance(listen, str) else tuple(listen)
+    settings = NodeSettings(_path(dir), _address(address), maddrs, name=name, invite=invite)
+    from swarm_node.node.peer import run_peer
+
+    rounds, backlog = _Rounds(on_round), deque[Status](maxlen=_BACKLOG)
+
+    def deliver() -> None:
+        while backlog:
+            rounds.see(backlog.popleft())
+
+    _run(lambda stop: run_peer(settings, resources, stop, lambda status, _: backlog.append(status)), deliver)
+    return rounds.finish(on_finish)
+
+
+def status(*, address: StrPath, invite: str | None = None) -> Status:
+    """Ask a running swarm how it is doing, without joining it."""
+    from swarm_node.node.visitor import fetch_status
+
+    result = _run(lambda stop: aio.unless(stop, fetch_status(_address(address), invite)))
+    assert result
+    return result
+
+
+def export(
+    *,
+    out: StrPath,
+    address: StrPath | None = None,
+    dir: StrPath | None = None,
+    invite: str | None = None,
+    dtype: Literal["fp32", "bf16"] = "fp32",
+    merge: bool = False,
+) -> Path:
+    """Write the latest checkpoint, from a running swarm or a seed's folder, as a Hugging Face model. Returns `out`."""
+    if (address is None) == (dir is None):
+        raise UserError("Say where the run is: give either address or dir.")
+    if dtype not in ("fp32", "bf16"):
+        raise UserError(f"dtype is {dtype!r}. Give 'fp32' or 'bf16'.")
+    from swarm_node.node.visitor import export_from_folder, export_from_swarm
+
+    folder = _path(out)
+    if dir is not None:
+        export_from_folder(_path(dir), folder, dtype, merge)
+    elif address is not None:
+        _run(lambda stop: aio.unless(stop, export_from_swarm(_address(address), invite, folder, dtype, merge)))
+    return folder
+
+
+class _Rounds:
+    """Calls back when the round differs from the last one seen. The first status only says where the run stands."""
+
+    def __init__(self, on_round: Callback | None) -> None:
+        self._on_round = on_round
+        self._last: Status | None = None
+
+    def see(self, status: Status) -> None:
+        last, self._last = self._last, status
+        if self._on_round and last and status.round not in (last.round, 0):
+            self._on_round(status)
+
+    def finish(self, on_finish: Callback | None) -> Status:
+        assert self._last
+        if on_finish:
+            on_finish(self._last)
+        return self._last
+
+
+def _run(work: Callable[[asyncio.Event], Awaitable[T]], meanwhile: Callable[[], None] = lambda: None) -> T:
+    """On a thread of its own, so that a slow callback delays no heartbeat and a notebook's loop is no obstacle."""
+    interrupted = threading.Event()
+
+    async def main() -> T:
+        stop = asyncio.Event()
+        task = asyncio.ensure_future(work(stop))
+        while not task.done():
+            await asyncio.wait([task], timeout=_POLL_SECONDS)
+            if interrupted.is_set():
+                stop.set()
+        return task.result()
+
+    with ThreadPoolExecutor(1, "swarm-node") as pool, contextlib.ExitStack() as stack:
+        stack.callback(interrupted.set)
+        future = pool.submit(lambda: uvloop.run(main()))
+        while not wait([future], _POLL_SECONDS).done:
+            meanwhile()
+        meanwhile()
+        return future.result()
+
+
+def _path(path: StrPath) -> Path:
+    return Path(path).expanduser()
+
+
+def _address(address: StrPath) -> str:
+    return os.path.expanduser(address)
+
+
+def _setting(key: str, value: object) -> str:
+    try:
+        return f"{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}"  # JSON is YAML
+    except (TypeError, ValueError) as error:
+        raise UserError(f"Cannot set {key} to {value!r}. Give a number, text, path, list or dict.") from error

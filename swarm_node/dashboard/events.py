@@ -1,0 +1,54 @@
+"""What happened between two looks at a run. No I/O."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import BaseModel
+
+from swarm_node.node.status import PeerStatus, Status
+from swarm_node.text import printable
+
+Kind = Literal["state", "join", "leave", "move", "round", "flag", "warning"]
+
+
+class Event(BaseModel):
+    time: float
+    kind: Kind
+    name: str = ""  # apart from the text, so that a peer's name cannot pass for the seed's words
+    text: str
+
+
+def events_between(before: Status | None, after: Status, now: float) -> list[Event]:
+    """`before` is None when the seed has just started."""
+    changes = [*_of_peers(before.peers if before else [], after), *_of_run(before, after)]
+    if before is None:
+        changes.insert(0, ("state", "", f"The seed started at round {after.round}"))
+    return [Event(time=now, kind=kind, name=printable(name), text=printable(text)) for kind, name, text in changes]
+
+
+def _of_peers(before: list[PeerStatus], after: Status) -> Iterator[tuple[Kind, str, str]]:
+    known = {peer.peer: peer for peer in before}
+    for peer in after.peers:
+        old = known.pop(peer.peer, None)
+        blocks = f"blocks {peer.blocks[0]}:{peer.blocks[1]}" if peer.blocks else ""
+        if old is None:
+            yield "join", peer.name, f"joined with {blocks}" if blocks else "joined"
+        elif blocks and peer.blocks != old.blocks:
+            yield "move", peer.name, f"moved to {blocks}" if old.blocks else f"took {blocks}"
+        if old and peer.flagged_rounds > old.flagged_rounds:
+            yield "flag", peer.name, "was flagged for a faulty contribution"
+    for peer in known.values():
+        yield "leave", peer.name, "left"
+
+
+def _of_run(before: Status | None, after: Status) -> Iterator[tuple[Kind, str, str]]:
+    if before and after.round > before.round:
+        yield "round", "", f"Round {after.round} committed"
+    elif before and after.round < before.round:
+        yield "warning", "", f"The run went back from round {before.round} to round {after.round}"
+    if before is None or (before.state, before.reason) != (after.state, after.reason):
+        texts = {"waiting": f"Waiting: {after.reason}", "training": "Training", "finished": "The run is finished"}
+        yield "state", "", texts[after.state]
+    for warning in after.warnings:
+        if before is None or warning not in before.warnings:
+            yield "warning", "", warning

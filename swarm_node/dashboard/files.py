@@ -1,0 +1,109 @@
+"""metrics.jsonl and TensorBoard's event files. Both are bounded, and a failed write leaves no half record."""
+
+import struct
+import time
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+from tensorboardX.proto import event_pb2
+from tensorboardX.record_writer import masked_crc32c
+
+from swarm_node.node.status import Status
+
+MAX_FILE_BYTES = 16 << 20
+MAX_TENSORBOARD_BYTES = 64 << 20
+_TAGS = {
+    "loss": "loss/training",
+    "tokens_per_second": "swarm/tokens_per_second",
+    "peers": "swarm/peers",
+    "round": "swarm/round",
+}
+
+
+class Sample(BaseModel):
+    """One line of metrics.jsonl."""
+
+    format: Literal[1] = 1
+    time: float
+    state: str
+    round: int
+    tokens: int
+    loss: float | None
+    validation_loss: float | None
+    validation_round: int | None
+    tokens_per_second: float
+    peers: int
+
+    @classmethod
+    def of(cls, status: Status, now: float) -> "Sample":
+        shared = status.model_dump(include=set(cls.model_fields) - {"format", "peers"})
+        return cls(time=now, peers=len(status.peers), **shared)
+
+
+def _append(path: Path, record: bytes) -> None:
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            while record:
+                record = record[file.write(record) :]
+        except OSError:
+            file.truncate(size)
+            raise
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def append_line(path: Path, sample: Sample) -> None:
+    if _size(path) >= MAX_FILE_BYTES:
+        path.replace(path.with_name(f"{path.name}.1"))
+    _append(path, sample.model_dump_json().encode() + b"\n")
+
+
+class TensorBoard:
+    """Not `SummaryWriter`: a full disk kills its thread, and once its queue has filled it blocks the caller."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._path = self._new_path()
+        self._last: Sample | None = None
+
+    def write(self, sample: Sample) -> None:
+        step, last = min(sample.tokens, (1 << 63) - 1), self._last
+        events = []
+        if _size(self._path) >= MAX_FILE_BYTES:
+            self._path = self._new_path()
+        if not _size(self._path):
+            self._make_room()
+            events.append(event_pb2.Event(wall_time=sample.time, file_version="brain.Event:2"))
+        if last and sample.round < last.round:  # makes TensorBoard drop what the rollback discarded
+            start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+            events.append(event_pb2.Event(wall_time=sample.time, step=step, session_log=start))
+        scalars = {tag: getattr(sample, field) for field, tag in _TAGS.items()}
+        if last is None or last.validation_round != sample.validation_round:
+            scalars["loss/validation"] = sample.validation_loss
+        events.append(event := event_pb2.Event(wall_time=sample.time, step=step))
+        for tag, value in scalars.items():
+            if value is not None:
+                event.summary.value.add(tag=tag, simple_value=value)
+        _append(self._path, b"".join(_framed(event.SerializeToString()) for event in events))
+        self._last = sample
+
+    def _new_path(self) -> Path:
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        return self._folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}"
+
+    def _make_room(self) -> None:
+        self._folder.mkdir(exist_ok=True)
+        total = MAX_FILE_BYTES
+        for path in sorted(self._folder.glob("events.out.tfevents.*"), reverse=True):
+            total += _size(path)
+            if total > MAX_TENSORBOARD_BYTES:
+                path.unlink()
+
+
+def _framed(data: bytes) -> bytes:
+    length = struct.pack("<Q", len(data))
+    return length + struct.pack("<I", masked_crc32c(length)) + data + struct.pack("<I", masked_crc32c(data))

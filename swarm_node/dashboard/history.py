@@ -1,0 +1,82 @@
+"""The curves and events on the page, in bounded space however long the run is."""
+
+import logging
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from swarm_node.dashboard.events import Event
+from swarm_node.node.status import Status
+
+log = logging.getLogger(__name__)
+
+MAX_POINTS = 600
+MAX_EVENTS = 100
+_ROUND_EVENTS = 3  # more would push everything else off the list
+
+
+class Curve(BaseModel):
+    """Values by tokens. A point is the mean of up to `stride` samples, and the stride doubles when the curve fills."""
+
+    points: list[tuple[int, float]] = []
+    stride: int = 1
+    samples: int = 0  # in the last point
+
+    def add(self, tokens: int, value: float) -> None:
+        if self.points and self.points[-1][0] == tokens:
+            return
+        self.forget_after(tokens - 1)
+        if self.points and 0 < self.samples < self.stride:
+            self.samples += 1
+            mean = self.points[-1][1]
+            self.points[-1] = tokens, mean + (value - mean) / self.samples
+            return
+        if len(self.points) >= MAX_POINTS:
+            pairs = zip(self.points[::2], self.points[1::2], strict=False)
+            self.points = [(later[0], (earlier[1] + later[1]) / 2) for earlier, later in pairs]
+            self.stride *= 2
+        self.points.append((tokens, value))
+        self.samples = 1
+
+    def forget_after(self, tokens: int) -> None:
+        while self.points and self.points[-1][0] > tokens:
+            self.points.pop()
+            self.samples = 0
+
+
+class History(BaseModel):
+    format: Literal[1] = 1
+    run: str
+    loss: Curve = Curve()
+    validation_loss: Curve = Curve()
+    tokens_per_second: Curve = Curve()
+    validation_round: int | None = None
+    events: list[Event] = []  # oldest first
+
+    @classmethod
+    def load(cls, path: Path, run: str) -> "History":
+        try:
+            if (history := cls.model_validate_json(path.read_bytes())).run == run:
+                return history
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError):
+            log.warning("Cannot read %s, so the dashboard's curves start afresh.", path)
+        return cls(run=run)
+
+    def add(self, status: Status, events: list[Event]) -> None:
+        self.events += events
+        stale = {id(event) for event in [e for e in self.events if e.kind == "round"][:-_ROUND_EVENTS]}
+        self.events = [event for event in self.events if id(event) not in stale][-MAX_EVENTS:]
+        if status.loss is None:  # nobody is training, so a low count of tokens may only mean that we have not heard
+            return
+        for curve in (self.loss, self.validation_loss, self.tokens_per_second):
+            curve.forget_after(status.tokens)  # a rollback discarded them
+        self.loss.add(status.tokens, status.loss)
+        if status.tokens_per_second:
+            self.tokens_per_second.add(status.tokens, status.tokens_per_second)
+        if status.validation_loss is not None and status.validation_round != self.validation_round:
+            self.validation_round = status.validation_round
+            self.validation_loss.forget_after(status.tokens - 1)
+            self.validation_loss.add(status.tokens, status.validation_loss)

@@ -1,0 +1,74 @@
+"""A status in Prometheus's text format."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from swarm_node.node.status import Status
+from swarm_node.text import printable
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# Name, field and help. The run's tokens are a gauge because a rollback lowers them.
+_OF_RUN = (
+    ("tokens", "tokens", "Tokens trained on."),
+    ("target_tokens", "total_tokens", "Tokens at which the run ends."),
+    ("round", "round", "The last committed round."),
+    ("loss", "loss", "Training loss, in nats a token."),
+    ("validation_loss", "validation_loss", "Validation loss, in nats a token."),
+    ("tokens_per_second", "tokens_per_second", "The swarm's speed."),
+    ("remaining_seconds", "seconds_left", "Time to the end at this speed."),
+)
+_OF_PEER = (
+    (GaugeMetricFamily, "tokens", "tokens", "Tokens accepted into commits."),
+    (GaugeMetricFamily, "tokens_per_second", "tokens_per_second", "The peer's speed."),
+    (GaugeMetricFamily, "memory_bytes", "memory", "Memory in use on its device."),
+    (GaugeMetricFamily, "flagged_rounds", "flagged_rounds", "Recent rounds in which it was flagged."),
+    (CounterMetricFamily, "sent_bytes", "bytes_sent", "Bytes sent since it started."),
+    (CounterMetricFamily, "received_bytes", "bytes_received", "Bytes received since it started."),
+)
+
+
+def exposition(status: Status) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_StatusCollector(status))
+    return generate_latest(registry)
+
+
+class _StatusCollector(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_run()
+        yield from self._of_stages()
+        for family, name, field, help_ in _OF_PEER:
+            metric = family(f"swarm_peer_{name}", help_, labels=["peer", "name"])
+            for peer in self._status.peers:
+                metric.add_metric([peer.peer, printable(peer.name)], getattr(peer, field))
+            yield metric
+
+    def _of_run(self) -> Iterator[Metric]:
+        status = self._status
+        state = GaugeMetricFamily("swarm_state", "1 for the state that the run is in.", labels=["state"])
+        for name in ("waiting", "training", "finished"):
+            state.add_metric([name], status.state == name)
+        yield state
+        for name, field, help_ in _OF_RUN:
+            if (value := getattr(status, field)) is not None:
+                yield GaugeMetricFamily(f"swarm_{name}", help_, value)
+        for name in ("peers", "seeds", "warnings"):
+            yield GaugeMetricFamily(f"swarm_{name}", f"The number of {name}.", len(getattr(status, name)))
+
+    def _of_stages(self) -> Iterator[Metric]:
+        replicas = GaugeMetricFamily("swarm_stage_replicas", "Replicas that are ready.", labels=["blocks"])
+        copies = GaugeMetricFamily("swarm_stage_copies", "Holders of the newest commit.", labels=["blocks"])
+        speed = GaugeMetricFamily("swarm_stage_tokens_per_second", "What its hosts could compute.", labels=["blocks"])
+        for stage in self._status.stages:
+            labels = [f"{stage.blocks[0]}:{stage.blocks[1]}"]
+            replicas.add_metric(labels, sum(replica.ready for replica in stage.replicas))
+            copies.add_metric(labels, stage.copies)
+            speed.add_metric(labels, stage.tokens_per_second)
+        yield from (replicas, copies, speed)
