@@ -1,6 +1,7 @@
 """A replica's side of an outer step: its offer, its slice of the mean, and moving its weights to the new commit."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from swarm_node.blobs import Blob
 from swarm_node.diloco.arithmetic import Arithmetic, BadContribution
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.messages import Offer, Part, Plan, Reduced
+from swarm_node.errors import BadData
 from swarm_node.net.rpc import CallFailed, Refused
 from swarm_node.store.commit import Commit
 
@@ -53,6 +55,7 @@ class Contributor:
         self._offered: _Offered | None = None
         self._reduced: dict[Blob, tuple[range, np.ndarray]] = {}
         self._counted = (0, 0)
+        self._withdrawn = 0  # tokens given up since the last commit
         self._lock = asyncio.Lock()
 
     @property
@@ -75,8 +78,8 @@ class Contributor:
                 snapshot, tokens, steps = await self._replica.snapshot()
                 if not await asyncio.to_thread(lambda: np.isfinite(snapshot).all()):
                     log.warning("Stage %d: our weights are not finite; going back to the last commit.", self._stage)
-                    await self._reset(commit)
-                    self._offered = None
+                    self._withdrawn += await self._reset(commit)
+                    self.release()
                     return Offer()
                 offer = Offer()
                 if tokens > self._counted[0]:
@@ -131,7 +134,7 @@ class Contributor:
         """After a round that came to nothing, withdraw an offer that nobody can use."""
         async with self._lock:
             if self._offered and self._offered.offer.blob and self.commit:
-                await self._reset(self.commit)
+                self._withdrawn += await self._reset(self.commit)
             self.release()
 
     async def _reset(self, commit: Commit) -> int:
@@ -164,6 +167,7 @@ class Contributor:
                 discarded += max(0, old.header.credits.get(me, 0) - new.header.credits.get(me, 0))
             self.release()
             self.commit = new
+            discarded, self._withdrawn = discarded + self._withdrawn, 0
             return discarded
 
     def _may_keep(self, old: Commit, new: Commit) -> bool:
@@ -181,7 +185,8 @@ class Contributor:
     async def _book(self, old: Commit, step: Commit, offered: _Offered) -> None:
         if offered.offer.blob:
             state, blob = old.header.state, offered.offer.blob
-            await asyncio.to_thread(self._sums.advance_residual, state, offered.snapshot, self._residual, blob)
+            with contextlib.suppress(OSError, BadData):  # a damaged file costs one residual, and must not block us
+                await asyncio.to_thread(self._sums.advance_residual, state, offered.snapshot, self._residual, blob)
         for part in step.header.slices:
             if part.blob in self._reduced:
                 self._sums.owe(*self._reduced[part.blob])
