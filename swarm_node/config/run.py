@@ -31,9 +31,9 @@ class Anatomy(Section):
     """Where a family keeps its parts, by module name."""
 
     blocks: str = "model.layers"
-    before: list[str] = Field(["model.embed_tokens"], description="Modules with weights that run before the blocks.")
+    before: list[str] = Field(default=["model.embed_tokens"], description="Modules with weights ahead of the blocks.")
     after: list[str] = ["model.norm", "lm_head"]
-    block_outputs: int = Field(0, ge=0, le=16, description="Length of the tuple that a block returns; 0 for a tensor.")
+    block_outputs: int = Field(default=0, ge=0, le=16, description="Length of a block's output tuple; 0 for a tensor.")
 
 
 class HubSource(Section):

@@ -78,7 +78,7 @@ def _kept(model: Model, anatomy: Anatomy, index: int, config: RunConfig, precisi
     try:
         return _traced(model, anatomy, index, config, precision, dropout)
     except Exception as error:
-        # Routing between experts depends on values, and fake tensors have none.
+        # Layers of experts do not run on fake tensors.
         log.debug("estimating the activations of block %d: %r", index, error)
         return _estimated(model, model.get_submodule(anatomy.blocks)[index], config, precision)
     finally:

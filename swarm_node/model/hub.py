@@ -41,9 +41,10 @@ def _explain(repo: str, revision: str | None, error: Exception) -> UserError:
         return UserError(f"'{repo}' is neither a folder nor a hub name like owner/model. Correct model.pretrained.")
     status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        at, keys = (f" at revision {revision}", " and model.revision") if revision else ("", "")
         return UserError(
-            f"'{repo}' is neither a folder nor a model that the hub will serve. "
-            "Check the spelling of model.pretrained; for a private or gated model, run `hf auth login`."
+            f"'{repo}' is neither a folder nor a model that the hub will serve{at}. "
+            f"Check model.pretrained{keys}; for a private or gated model, run `hf auth login`."
         )
     reason = (str(error).strip() or type(error).__name__).splitlines()[0]
     return UserError(f"Cannot download {repo}: {reason} Check the connection and the free disk space, and try again.")

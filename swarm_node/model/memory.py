@@ -69,7 +69,7 @@ class MemoryPlanner:
 
         device = sum(stage.state for stage in stages)
         if not ends_model:
-            device += (8 if self._run.config.training.predict_weights else 4) * trained
+            device += 8 * trained  # the two versions that microbatches in flight may hold
 
         kept = sum(stage.blocks * hidden if frugal else stage.kept for stage in stages)
         # A span that ends the model runs each backward straight after its forward; the others only queue.

@@ -20,6 +20,7 @@ from swarm_node.model.stage import Stage, split_call
 _SMALL_PARAMETERS = 3_000_000
 _MOST_PARAMETERS = 300_000_000
 _TOLERANCE = 1e-3
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _MLP_WIDTH = re.compile(r"intermediate_size|ffn_dim$|ffn_hidden_size$|^n_inner$|^dff$")
 
 
@@ -52,7 +53,8 @@ def _shrunken(values: dict[str, Any], head: int | None) -> dict[str, Any]:
         changes[key] = new_heads if values.get(key) == heads else 1
     changes["word_embed_proj_dim"] = new_width if values.get("word_embed_proj_dim") == width else new_width // 2
     if head:
-        changes.update(head_dim=head, rotary_dim=head // 2)
+        changes.update(head_dim=head, rotary_dim=head // 2, q_lora_rank=head, kv_lora_rank=head)
+        changes.update({key: min(values.get(key) or 0, 16) for key in _EXPERT_COUNTS})
     changes.update({key: 16 for key, value in values.items() if _MLP_WIDTH.search(key) and isinstance(value, int)})
     renamed = {config.attribute_map.get(key, key): value for key, value in changes.items()}
     tokens = {key: 0 for key, value in values.items() if key.endswith("_token_id") and value is not None}
@@ -64,7 +66,7 @@ def _small_model(values: dict[str, Any], length: int) -> tuple[Model, Tensor]:
     whole = make_skeleton(make_config(values))
     size = whole.num_parameters()
     attempts = [] if size <= _SMALL_PARAMETERS else [16, None]
-    failure: Exception = ValueError("no small copy of it can be made")
+    failure: Exception | None = None
     for attempt in range(len(attempts) + 1):
         try:
             last = attempt == len(attempts)
@@ -77,6 +79,11 @@ def _small_model(values: dict[str, Any], length: int) -> tuple[Model, Tensor]:
             return model, tokens
         except Exception as error:
             failure = error
+    if failure is None or size > _MOST_PARAMETERS:
+        raise UserError(
+            f"The {values['model_type']} family cannot be split into stages: no small copy of it runs, so a split "
+            "cannot be checked. Choose another, such as llama, qwen3 or gpt2."
+        ) from failure
     raise UserError(
         f"This {values['model_type']} model does not run: {reason(failure)}. "
         "Check that the sizes in its config fit each other, or choose another family."

@@ -6,6 +6,7 @@ stand-ins for all blocks to get each of the three, and calls its real blocks its
 the input's shape only, so they are recorded once.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -71,11 +72,12 @@ class Stage:
         for index, block in enumerate(self.blocks, self._lo):
             slots[index] = StandIn(block)
             slots[index].add_module("block", block)
+        weak: Any = weakref.proxy(self)  # with no cycle, a stage that is dropped gives its memory back at once
         for module in model.modules():
             if isinstance(module, StandIn):
-                module.action = self._absent
+                module.action = partial(Stage._absent, weak)
         for index, slot in enumerate(slots):
-            slot.action = partial(self._reach_block, index)
+            slot.action = partial(Stage._reach_block, weak, index)
 
         self._model = model.eval()
         self._width = width
@@ -87,9 +89,12 @@ class Stage:
         self._one_token = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         self._tokens = self._one_token
         self._on_block: Callable[[int, Tensor, Arguments], Tensor] | None = None
-        self._needs_masks = False
+        # Two short cuts through the model's forward, which a few families cannot take.
+        self._needs_masks = self._needs_all_tokens = False
         if self.first or self.last:
-            self._needs_masks = not self._runs_without_masks()
+            self._needs_masks = self._fails(self._embed, self._one_token)
+        if self.last:
+            self._needs_all_tokens = self._fails(self._logits, self._zero.new_zeros(2, 1, width))
         self.train()
 
     def train(self, mode: bool = True) -> None:
@@ -113,7 +118,7 @@ class Stage:
                     hidden = self.run_block(block, rest, hidden)
             if targets is None or not self.last:
                 return hidden.float()
-            return self._loss(hidden.reshape(1, -1, self._width), targets.reshape(-1))
+            return self._loss(hidden.reshape(-1, 1, self._width), targets.reshape(-1))
 
     def autocast(self) -> AbstractContextManager[Any]:
         # With the cache, the chunks of a loss would share one cast of the head and sum its gradient in half precision.
@@ -161,8 +166,8 @@ class Stage:
 
     def _logits(self, hidden: Tensor) -> Tensor:
         # What follows the blocks treats each token alone, so what precedes them can run on a single one.
-        logits = self._drive(self._one_token, lambda *_: hidden, masks=self._needs_masks).logits
-        return logits.reshape(hidden.shape[1], -1)
+        tokens = self._one_token.repeat(len(hidden), 1) if self._needs_all_tokens else self._one_token
+        return self._drive(tokens, lambda *_: hidden, masks=self._needs_masks).logits.reshape(len(hidden), -1)
 
     def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(self._logits(hidden).float(), targets, reduction="sum")
@@ -171,19 +176,19 @@ class Stage:
         size = loss_chunk_tokens(self._model.config.vocab_size)
         if not self.frugal or len(targets) <= size:
             return self._summed_loss(hidden, targets) / len(targets)
-        chunks = zip(hidden.split(size, dim=1), targets.split(size), strict=True)
+        chunks = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.stack([self._recomputed(self._summed_loss, *chunk) for chunk in chunks]).sum() / len(targets)
 
     def _recomputed(self, function: Callable[..., Tensor], *args: Tensor) -> Tensor:
         return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=self._dropout)
 
-    def _runs_without_masks(self) -> bool:
+    def _fails(self, function: Callable[[Tensor], Tensor], value: Tensor) -> bool:
         try:
             with torch.no_grad(), self.autocast():
-                self._embed(self._one_token)
-        except (AttributeError, TypeError):
-            return False  # a few families convert the mask before they pass it on
-        return True
+                function(value)
+        except (AttributeError, TypeError, RuntimeError):
+            return True
+        return False
 
     def _drive(self, tokens: Tensor, on_block: Callable[[int, Tensor, Arguments], Tensor], *, masks: bool) -> Any:
         """Runs the model's own forward, with `on_block` in place of every block."""

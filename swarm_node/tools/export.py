@@ -20,12 +20,10 @@ from swarm_node.blobs import Blob
 from swarm_node.config.run import Run
 from swarm_node.errors import BadData, UserError
 from swarm_node.model.device import DTYPES
+from swarm_node.model.folder import BASE_FOLDER, MANIFEST
 from swarm_node.model.load import checked_skeleton, load_base, needed_files
 from swarm_node.model.lora import A_SUFFIX, B_SUFFIX, is_transposed, targets_of
 from swarm_node.model.skeleton import building, make_config, make_skeleton, sanitise
-
-MANIFEST = "swarm-export.json"
-BASE_FOLDER = "base"
 
 Tensors = dict[str, torch.Tensor]
 
@@ -72,7 +70,8 @@ def write_export(
                     _write_model(run, lambda index: _base(run, index, files), folder / BASE_FOLDER, DTYPES[dtype])
             _write_tokenizer(run, files, folder)
             (folder / "README.md").write_text(_model_card(run, adapter, round, tokens, contributors), encoding="utf-8")
-            _write_json(folder / MANIFEST, {"format": 1, "round": round, "tokens": tokens, "files": _listing(folder)})
+            facts = {"round": round, "tokens": tokens, "sequence_length": run.config.data.sequence_length}
+            _write_json(folder / MANIFEST, {"format": 1, **facts, "files": _listing(folder)})
             _swap_in(folder, out, Path(scratch, "old"))
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror or error}. Free some space, or change --out.") from error

@@ -20,13 +20,20 @@ def test_split_and_export_equal_the_unsplit_model(name, tmp_path):
         torch.testing.assert_close(tiny.chain(stages, tokens), expected)
         torch.testing.assert_close(tiny.gradients(stages, tokens), {key: p.grad for key, p in model.named_parameters()})
 
+    halves = tiny.load_stages(run, tmp_path, precision="bf16")
+    tiny.disturb(halves)
+    assert halves[0](tokens[:, :-1]).dtype == torch.float32
+    torch.testing.assert_close(tiny.chain(halves, tokens), expected, rtol=0, atol=0.02)
+    assert all(gradient.isfinite().all() for gradient in tiny.gradients(halves, tokens).values())
+
     out = tiny.export(run, stages, tmp_path, tmp_path / "out")
     reloaded, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(reloaded(tokens).logits, model(tokens).logits)
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+# Tied embeddings, a renamed head, projections around the blocks, and experts stored one by one.
+@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "opt", "mixtral"])
 def test_a_pretrained_folder_gives_its_own_loss(name, tmp_path):
     model = tiny.save_pretrained(tmp_path / "source", name, shard_size="40KB")
     run = tiny.make_run(tmp_path, {"pretrained": str(tmp_path / "source"), "stages": 3})

@@ -40,6 +40,7 @@ FAMILIES = {
     },
     "phi3": _LLAMA,
     "falcon": _SIZES,
+    "gpt_bigcode": _SIZES,
     "mixtral": {**_LLAMA, "num_local_experts": 4},
 }
 

@@ -1,0 +1,11 @@
+import pytest
+
+from swarm_node.data.tokenizer import byte_tokenizer
+from tests.model import tiny
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A run from scratch in three stages, and the folder of its files."""
+    folder = tmp_path_factory.mktemp("llama")
+    return tiny.make_run(folder, {"config": tiny.family("llama"), "stages": 3}, tokenizer=byte_tokenizer()), folder
