@@ -6,6 +6,7 @@ import inspect
 import os
 import pkgutil
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -100,8 +101,6 @@ def record_rows(out):
 
 
 def slow_down(factor):
-    import time
-
     def around(original, *arguments):
         started = time.monotonic()
         result = original(*arguments)
@@ -178,6 +177,39 @@ def start_on(span):
 def record_optimizer(out):
     def load(original, replica, path):
         original(replica, path)
-        Path(out, "optimizer.txt").write_text(str(sum(float(v.abs().sum()) for v in replica._optimizer.state().values())))
+        Path(out, "optimizer.txt").write_text(
+            str(sum(float(v.abs().sum()) for v in replica._optimizer.state().values()))
+        )
 
     wrap("swarm_node.replica.replica:Replica.load_optimizer", load)
+
+
+def leave_two_gigabytes_after_planning():
+    def load_for(original, capacity, span):
+        torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.get_device_properties(0).total_memory)
+        return original(capacity, span)
+
+    wrap("swarm_node.node.capacity:Capacity.load_for", load_for)
+
+
+def set_constant(module, name, value):
+    setattr(pkgutil.resolve_name(module), name, value)
+
+
+def ruin_weights_while(flag):
+    async def snapshot(original, replica):
+        weights, tokens, steps = await original(replica)
+        noise = np.random.default_rng(0).normal(0, 0.5, len(weights)).astype(np.float32)
+        return weights + noise * Path(flag).exists(), tokens, steps
+
+    wrap("swarm_node.replica.replica:Replica.snapshot", snapshot)
+
+
+def pace(seconds):
+    """Make each microbatch take this much longer, as on a slower device."""
+
+    def around(original, *arguments):
+        time.sleep(seconds)
+        return original(*arguments)
+
+    wrap("swarm_node.pipeline.span:Span._finish", around)

@@ -218,7 +218,8 @@ class Swarm:
 
     def contributing(self, *peers, seen_by=None):
         """Wait until each has had more tokens accepted."""
-        before = accepted(self.status(seen_by=seen_by))
+        status = self.status(seen_by=seen_by)
+        before = {entry["peer"]: entry["tokens"] for entry in status["contributors"]}
         self.until(lambda: all((peer.folder / "identity.key").exists() for peer in peers), "identity")
         ids = [peer.id for peer in peers]
         return self.status(
@@ -241,7 +242,10 @@ class Swarm:
                 expected = checkpoint[stage]
                 assert store.best(stage).hash == expected.hash
                 state = expected.header.state
-                assert store.blobs.path(state).read_bytes() == (self.organiser.folder / "blobs" / state.digest).read_bytes()
+                assert (
+                    store.blobs.path(state).read_bytes()
+                    == (self.organiser.folder / "blobs" / state.digest).read_bytes()
+                )
         return checkpoint
 
 

@@ -95,7 +95,7 @@ class Feeder:
         while run.data.validation:
             await self._board.changed.wait(1)
             view, commit = self._board.view, self._serving()
-            if commit is None or commit.hash == done or view.obstacle or not view.aligned:
+            if commit is None or commit.hash == done or not commit.tip.round or view.obstacle or not view.aligned:
                 continue
             if min(view.replicas(0), default=None) != self._board.me:
                 continue

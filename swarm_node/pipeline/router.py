@@ -83,8 +83,10 @@ class Router:
             return 1
         needed = 1 + self.latency / max(service, 1e-4)
         # A spare one rides out jitter, and costs little staleness while all fit into one inner step.
-        count = max(math.ceil(needed - 0.25), min(math.ceil(needed + 0.25), microbatches_per_step))
-        return max(1, min(count, sum(link.slots for link in self._usable(peers, now).values())))
+        count = max(math.ceil(needed - 0.25), min(math.ceil(1.2 * needed), microbatches_per_step))
+        usable = self._usable(peers, now)
+        room = sum(link.slots if peer in usable else link.outstanding for peer, link in self._links.items())
+        return max(1, min(count, room))
 
     def deadline(self, peer: str) -> float:
         """For a peer whose heartbeat goes on. One that is dead or frozen is dropped sooner."""

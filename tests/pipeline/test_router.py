@@ -1,0 +1,65 @@
+"""The router against simulated replicas, in virtual time."""
+
+import heapq
+import random
+from collections import Counter
+
+import pytest
+
+from swarm_node.pipeline.router import Router, Timing
+
+
+def simulate(own, services, delay, microbatches=600, per_step=8):
+    """Returns the microbatches a second, each replica's share of them, and the most that were in flight."""
+    router, now, own_free, under_way, most = Router(0), 0.0, 0.0, 0, 0
+    free_at, replies, waiting, done = dict.fromkeys(services, 0.0), [], [], Counter()
+    while done.total() < microbatches:
+        while under_way < router.window(services, own, per_step, now):
+            under_way += 1
+            own_free = max(own_free, now) + own
+            waiting.append(own_free)
+        most = max(most, under_way)
+        while waiting and waiting[0] <= now and (peer := router.choose(services, now)):
+            waiting.pop(0)
+            free_at[peer] = max(free_at[peer], now + delay / 2) + services[peer]
+            heapq.heappush(replies, (free_at[peer] + delay / 2, now, peer))
+        now = min([*(ready for ready in waiting if ready > now), *(reply[0] for reply in replies[:1])])
+        if replies and replies[0][0] <= now:
+            _, sent, peer = heapq.heappop(replies)
+            router.answered(peer, now - sent, Timing(now - sent - delay, services[peer], services[peer]))
+            under_way -= 1
+            done[peer] += 1
+    return microbatches / now, done, most
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_pipe_is_kept_full_with_few_in_flight(seed):
+    rng = random.Random(seed)
+    own, delay = rng.uniform(0.1, 1), rng.choice([0, 0.1, 0.5])
+    services = {f"peer-{index}": rng.uniform(0.3, 1.2) for index in range(rng.randint(1, 4))}
+    rate, _, most = simulate(own, services, delay)
+    assert rate > 0.9 * min(1 / own, sum(1 / service for service in services.values()))
+    assert most <= 3 + (max(services.values()) + delay) / own
+
+
+def test_replicas_that_differ_four_times_are_both_used_in_full():
+    rate, done, _ = simulate(0.1, {"fast": 1, "slow": 4}, 0)
+    assert rate > 0.95 * 1.25
+    assert 3.5 < done["fast"] / done["slow"] < 4.5
+
+
+def test_a_far_slower_replica_is_routed_around():
+    _, done, _ = simulate(1, {"fast": 1, "crawling": 100}, 0)
+    assert done["crawling"] <= 3
+
+
+def test_failures_back_off_and_back_pressure_hardly_does():
+    router = Router(0)
+    assert router.choose(["a"], 0) == "a"
+    router.declined("a", 0)
+    assert router.choose(["a"], 0.2) == "a"
+    router.failed("a", 0.2)
+    assert router.choose(["a"], 1) is None
+    assert router.choose(["a"], 1.3) == "a"
+    router.failed("a", 1.3)
+    assert router.choose(["a"], 3) is None

@@ -1,0 +1,58 @@
+"""One of a stage's four replicas sends what it should not."""
+
+from functools import partial
+
+import pytest
+
+from tests import hooks
+from tests.runs.whole_runs import MEDIUM, final_loss
+from tests.swarm import Swarm
+
+FAULTS = ["nan", "large", "flipped", "boastful"]
+
+
+def test_faulty_deltas_and_counts_are_cut_down_and_shown(swarm):
+    swarm.seed({"training.min_peers": 4})
+    honest = [swarm.peer("0:2") for _ in range(3)]
+    for fault in FAULTS:
+        faulty = swarm.peer("0:2", hook=partial(hooks.misbehave, fault))
+        swarm.until(faulty.status, "start")
+        swarm.status(lambda s, who=faulty.id: any(p["peer"] == who and p["flagged_rounds"] for p in s["peers"]), fault)
+        faulty.kill()
+    status = swarm.rounds(2)
+    assert status["validation_loss"] < 3
+    assert status["tokens"] < 2 * sum(peer.stats()[-1]["tokens"] for peer in swarm.peers)
+    assert all(peer.exit_code is None for peer in honest)
+
+
+def test_a_replica_that_answers_with_nan_gradients_is_avoided(swarm):
+    swarm.seed({"training.min_peers": 3})
+    first, honest = swarm.peer("0:1"), swarm.peer("1:2")
+    faulty = swarm.peer("1:2", hook=partial(hooks.misbehave, "nan-gradients"))
+    assert swarm.rounds(5)["validation_loss"] < 3
+    assert 0 < faulty.stats()[-1]["microbatches"] < honest.stats()[-1]["microbatches"] / 10
+    assert first.exit_code is None
+
+
+def train(folder, fault):
+    with Swarm(folder) as swarm:
+        swarm.seed(MEDIUM | {"training.min_peers": 6, "training.total_tokens": 500_000})
+        for blocks in ("0:1", "0:1", "0:1", "1:2", "1:2"):
+            swarm.peer(blocks)
+        swarm.peer("0:1", hook=fault and partial(hooks.misbehave, fault))
+        assert [peer.wait(900) for peer in swarm.peers] == [0] * 6
+        return final_loss(swarm)
+
+
+@pytest.fixture(scope="module")
+def clean_loss(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("clean"), None)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_run_ends_within_three_percent_of_a_clean_one(tmp_path, clean_loss, fault):
+    loss = train(tmp_path, fault)
+    print(f"{fault}: {loss:.4f} against {clean_loss:.4f}")
+    assert loss < 1.03 * clean_loss

@@ -1,0 +1,139 @@
+"""What users get wrong: each gives one line that names the cause and the remedy."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from functools import partial
+
+import psutil
+import pytest
+
+from tests import hooks
+from tests.swarm import LOOPBACK, TINY
+
+STRANGER = "QmZ2Zv1GZEoeFX7pKE3UJfB6HCkLnVuwhVz3BEc3FQNno7"
+
+
+def refusal(process):
+    assert process.wait() == 1, process.log
+    [line] = [line for line in process.log.splitlines() if line.startswith("error: ")]
+    assert process.log.endswith(line + "\n")
+    return line
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ("trainig: {lr: 1}", ["trainig", "training"]),
+        ("training: {lr: fast}", ["training.lr"]),
+        ("data: {files: [absent.txt]}", ["absent.txt"]),
+        ("data: {files: [empty.txt]}", ["empty.txt"]),
+        ("model: {stages: 5}", ["stages", "4"]),
+    ],
+)
+def test_a_bad_config(swarm, tmp_path, config, words):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "run.yaml").write_text(config)
+    line = refusal(swarm.command("seed", tmp_path / "run.yaml", "--dir", tmp_path / "run", "--listen", LOOPBACK))
+    assert all(word in line for word in words)
+    assert not (tmp_path / "run" / "run.signed").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--join", "127.0.0.1:31337"], "is not a join address"),
+        (["--join", "/ip4/127.0.0.1/tcp/31337"], "is not a join address"),
+        (["--join", "\x1b[2J"], "is not a join address"),
+        (["--join", f"/ip4/127.0.0.1/tcp/1/p2p/{STRANGER}", "--memory", "lots"], "such as 8GB"),
+        (["--join", f"/ip4/127.0.0.1/tcp/1/p2p/{STRANGER}", "--blocks", "3:1"], "LO:HI"),
+        (["--join", f"/ip4/127.0.0.1/tcp/1/p2p/{STRANGER}", "--listen", "0.0.0.0:80"], "is not a multiaddr"),
+        (["--join", f"/ip4/127.0.0.1/tcp/1/p2p/{STRANGER}", "--device", "tpu"], "is not a device"),
+        ([], "Give --join"),
+    ],
+)
+def test_bad_flags(swarm, tmp_path, flags, words):
+    line = refusal(swarm.command("--dir", tmp_path / "peer", *flags))
+    assert words in line
+    assert "\x1b" not in line
+
+
+def test_a_dead_address_and_a_taken_port(swarm, tmp_path):
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        address = f"/ip4/127.0.0.1/tcp/{taken.getsockname()[1]}"
+        impatient = partial(hooks.set_constant, "swarm_node.node.link", "JOIN_SECONDS", 1)
+        assert "Nobody answers" in refusal(swarm.peer(join=f"{address}/p2p/{STRANGER}", hook=impatient))
+        taken.listen()
+        assert "--listen" in refusal(swarm.command("seed", "--dir", tmp_path / "seed", "--listen", address))
+
+
+def test_mistakes_against_a_running_seed(swarm, tmp_path):
+    seed = swarm.seed({"model.config": TINY["model.config"].replace("layers: 2", "layers: 4")})
+    swarm.status()
+    assert "in use" in refusal(swarm.command(*seed.arguments))
+    assert "The boundaries are 0, 2, 4" in refusal(swarm.peer("0:3"))
+    assert "raise --memory" in refusal(swarm.peer(None, "--memory", "1MB"))
+    assert "at least 2" in refusal(swarm.peer(None, "--max-blocks", "1"))
+    listen = swarm.join.read_text().split("/p2p/")[0]
+    assert "Cannot listen" in refusal(swarm.command("seed", "--dir", tmp_path / "other", "--listen", listen))
+    other = f"{listen}/p2p/{STRANGER}"
+    used = swarm.peers[0].folder
+    assert "another run" in refusal(swarm.command("--join", other, "--dir", used, "--listen", LOOPBACK))
+
+    seed.send(signal.SIGINT)
+    assert seed.wait(10) == 0
+    line = refusal(swarm.command(*seed.arguments, "--set", "training.lr=1", "--set", "seed=3"))
+    assert "seed, training.lr" in line
+
+
+def start_local(folder, *flags):
+    settings = [f"--set={key}={value}" for key, value in TINY.items()]
+    command = [sys.executable, "-m", "swarm_node", "local", "--device=cpu", "--dir", folder, *settings, *flags]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def test_ctrl_c_leaves_no_process_and_local_then_resumes_to_a_summary(swarm, tmp_path):
+    folder, total = tmp_path / "local", 20_000
+    flags = ["--peers", "2", "--set", f"training.total_tokens={total}", "--set", "data.validation_fraction=0.01"]
+    status = folder / "status.json"
+    with start_local(folder, *flags) as local:
+        try:
+            swarm.until(lambda: status.exists() and json.loads(status.read_text())["round"], "round", 180)
+            family = psutil.Process(local.pid).children(recursive=True)
+        finally:
+            local.send_signal(signal.SIGINT)
+        output = local.communicate(timeout=60)[0]
+    assert (local.returncode, len(family)) == (130, 6)
+    assert "Traceback" not in output
+    swarm.until(lambda: all(map(is_gone, family)), "exit of every child", 5)
+
+    with start_local(folder, *flags) as local:
+        output = local.communicate(timeout=240)[0]
+    assert local.returncode == 0, output
+    summary = json.loads((folder / "summary.json").read_text())
+    assert summary["tokens"] >= total and summary["rounds"] >= 8 and summary["tokens_per_second"] > 0
+    assert summary["val_loss"] < 3.2
+    assert all(summary["bytes_sent"][kind] > 0 for kind in ("pipeline", "averaging", "other"))
+    assert swarm.command("generate", folder / "model", "--prompt", "The ").log.startswith("The ")
+    (tmp_path / "text.txt").write_text("The value of the expression is returned.\n" * 5)
+    assert (
+        json.loads(swarm.command("eval", folder / "model", "--data", tmp_path / "text.txt", "--json").log)["loss"] < 4
+    )
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("module", ["swarm_node", "bootstrap"])
+def test_help_imports_nothing_heavy(module):
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", module, "--help"], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "--join" in done.stdout
+    assert not imported & {"torch", "hivemind", "transformers", "numpy", "aiohttp"}

@@ -1,0 +1,139 @@
+"""The maths of a run, over real libp2p."""
+
+import json
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from swarm_node.model.skeleton import make_config
+from swarm_node.node.link import stored_charter
+from swarm_node.store.folder import Folder
+from tests import hooks
+from tests.swarm import accepted, layers
+
+LOSSLESS = {f"compression.{kind}": "fp32" for kind in ("activations", "gradients", "deltas")}
+
+
+def test_three_stages_give_the_loss_and_gradients_of_the_unsplit_model(swarm, tmp_path):
+    (probes := tmp_path / "probes").mkdir()
+    swarm.seed(LOSSLESS | layers(3) | {"training.in_flight": 1, "training.microbatches_per_step": 1})
+    for stage in range(3):
+        swarm.peer(f"{stage}:{stage + 1}", hook=partial(hooks.record_first_microbatch, probes))
+    swarm.rounds(1)
+
+    recorded = {name: pair for path in probes.glob("*.pt") for name, pair in torch.load(path).items()}
+    first = np.load(probes / "first.npz")
+    model = AutoModelForCausalLM.from_config(
+        make_config(stored_charter(Folder(swarm.organiser.folder)).run.model.config)
+    )
+    model.load_state_dict({name: weights for name, (weights, _) in recorded.items()})
+    logits = model(torch.from_numpy(first["inputs"])).logits
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(first["targets"]).flatten())
+    loss.backward()
+
+    torch.testing.assert_close(loss.item(), float(first["loss"]), rtol=1e-6, atol=0)
+    for name, parameter in model.named_parameters():
+        assert parameter.grad.abs().max() > 0
+        torch.testing.assert_close(recorded[name][1], parameter.grad, rtol=1e-5, atol=1e-7, msg=name)
+
+
+def test_one_and_three_replicas_take_diloco_steps_and_agree_after_each(swarm, tmp_path):
+    (probes := tmp_path / "probes").mkdir()
+    outer = {"diloco.outer_lr": 0.8, "diloco.outer_momentum": 0.5, "diloco.aggregate": "mean"}
+    swarm.seed(LOSSLESS | outer | {"training.min_peers": 4, "checkpoints.keep": 100})
+    for blocks in ("0:1", "1:2", "1:2", "1:2"):
+        swarm.peer(blocks, hook=partial(hooks.record_outer_steps, probes))
+    swarm.rounds(5)
+    last = swarm.finish()
+
+    store = swarm.organiser.store()
+    steps = list(store.ancestry(last[1]))[::-1]
+    assert sum(len(commit.header.contributions) == len(commit.header.slices) == 3 for commit in steps) >= 2
+    start = next(index for index, commit in enumerate(steps) if all(map(store.is_whole, steps[index:])))
+    state = load_file(store.blobs.path(steps[start].header.state))
+    weights = torch.nn.Parameter(state["weights"])
+    nesterov = torch.optim.SGD([weights], lr=0.8, momentum=0.5, nesterov=True)
+    nesterov.state[weights]["momentum_buffer"] = state.get("momentum", torch.zeros_like(weights))
+    assert len(steps) - start > 3
+    for commit in steps[start + 1 :]:
+        parts = commit.header.contributions.values()
+        if parts:
+            mean = sum(part.tokens * torch.from_numpy(np.load(probes / f"{part.offer}.npy")) for part in parts)
+            weights.grad = weights.detach() - mean / sum(part.tokens for part in parts)
+            nesterov.step()
+        committed = load_file(store.blobs.path(commit.header.state))["weights"]
+        torch.testing.assert_close(committed, weights.detach(), rtol=0, atol=5e-6)
+
+    by_round, reports = defaultdict(set), defaultdict(int)
+    for path in probes.glob("settled-*"):
+        for stage, round_, *hashes in map(str.split, path.read_text().splitlines()):
+            by_round[stage, int(round_)].add(tuple(hashes))
+            reports[stage, int(round_)] += 1
+    assert all(len(hashes) == 1 for hashes in by_round.values())
+    assert all(reports["1", round_] == 3 for round_ in range(1, last[0].tip.round + 1))
+
+
+def test_overlapping_spans_train_on_different_rows_to_an_ordinary_model(swarm, tmp_path):
+    (probes := tmp_path / "probes").mkdir()
+    total = 24_000
+    swarm.seed(layers(3) | {"training.total_tokens": total, "training.min_peers": 4, "training.lr": 3e-3})
+    peers = [swarm.peer(blocks, hook=partial(hooks.record_rows, probes)) for blocks in ("0:1", "0:2", "1:3", "2:3")]
+    assert [peer.wait() for peer in peers] == [0, 0, 0, 0]
+
+    status = swarm.status(lambda status: status["state"] == "finished")
+    assert total <= status["tokens"] < 1.1 * total
+    assert {entry["peer"] for entry in status["contributors"] if entry["tokens"]} == {peer.id for peer in peers}
+    reads = [tuple(map(int, line.split())) for path in probes.iterdir() for line in path.read_text().splitlines()]
+    rows = [(shard, position + offset) for shard, position, count in reads for offset in range(count)]
+    assert len(set(rows)) > 0.9 * len(rows)
+
+    assert swarm.command("export", "--dir", swarm.organiser.folder, "--out", tmp_path / "model").exit_code == 0
+    tokens = AutoTokenizer.from_pretrained(tmp_path / "model")("the value of the", return_tensors="pt").input_ids
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "model")(tokens, labels=tokens).loss < 3.2  # from 5.5
+
+
+def test_peers_that_start_together_place_themselves_and_can_be_asked(swarm, tmp_path):
+    swarm.seed()
+    peers = [swarm.peer(None, "--max-blocks", "1") for _ in range(4)]
+    swarm.contributing(*peers)
+
+    status = json.loads(swarm.command("status", "--join", swarm.join, "--json").log)
+    assert (status["state"], status["reason"]) == ("training", None)
+    assert [stage["blocks"] for stage in status["stages"]] == [[0, 1], [1, 2]]
+    assert all(stage["replicas"] and len(stage["replicas"][0]["hash"]) == 64 for stage in status["stages"])
+    assert {peer["name"] for peer in status["peers"]} == {f"peer-{index}" for index in range(4)}
+    assert "peer-3" in swarm.command("status", "--join", swarm.join).log
+
+    export = swarm.command("export", "--join", swarm.join, "--out", tmp_path / "model", "--dtype", "bf16")
+    assert export.exit_code == 0, export.log
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").dtype == torch.bfloat16
+    doctor = swarm.command("doctor", "--join", swarm.join, "--dir", tmp_path, "--device", "cpu")
+    assert doctor.exit_code == 0
+    assert [line.split()[1] for line in doctor.log.splitlines()] == [
+        *("platform", "device", "memory", "disk", "daemon", "seed", "reachability", "clock", "fit")
+    ]
+    swarm.finish()
+
+
+def test_whole_model_peers_are_plain_diloco_and_the_fast_one_does_more(swarm):
+    swarm.seed()
+    fast = swarm.peer()
+    assert swarm.contributing(fast)["peers"][0]["blocks"] == [0, 2]
+    slow = swarm.peer(hook=partial(hooks.slow_down, 6))
+    before = accepted(swarm.contributing(slow))
+    after = accepted(swarm.rounds(3))
+    assert after[fast.id] - before[fast.id] > 2 * (after[slow.id] - before[slow.id]) > 0
+    swarm.finish()
+    assert fast.stats()[-1]["bytes_sent"]["pipeline"] == 0
+
+
+def test_the_faster_replica_of_a_later_stage_gets_more_microbatches(swarm):
+    swarm.seed({"training.min_peers": 3})
+    swarm.peer("0:1")
+    fast, slow = swarm.peer("1:2"), swarm.peer("1:2", hook=partial(hooks.slow_down, 6))
+    tokens = accepted(swarm.rounds(4))
+    assert tokens[fast.id] > 2 * tokens[slow.id] > 0
