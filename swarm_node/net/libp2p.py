@@ -28,6 +28,7 @@ logging.getLogger("hivemind").setLevel(logging.CRITICAL)
 # The same for every release, so that a peer of another protocol version can be told so.
 _PROTOCOL = "/swarm-node"
 _SHA256_MULTIHASH = b"\x12\x20"
+_P2P_CODE, _CIRCUIT_CODE = b"\xa5\x03", b"\xa2\x02"  # multicodec varints
 _RELAY_FLAGS = {
     "relayDataLimit": 1 << 60,
     "relayTimeLimit": "8760h",
@@ -83,6 +84,15 @@ def is_multiaddr(text: str) -> bool:
         return False
 
 
+def _for_the_daemon(address: str) -> Any:
+    """hivemind writes a relay's id into an address as a CID, and the daemon reads only a plain multihash."""
+    host, _, circuit = address.partition("/p2p/")
+    if not circuit:
+        return Multiaddr(host)
+    relay = PeerID.from_base58(circuit.removesuffix("/p2p-circuit")).to_bytes()
+    return Multiaddr(Multiaddr(host).to_bytes() + _P2P_CODE + bytes([len(relay)]) + relay + _CIRCUIT_CODE)
+
+
 class _FlaggedP2P(P2P):
     @staticmethod
     def _make_process_args(*args: Any, **flags: Any) -> list[str]:
@@ -110,20 +120,25 @@ class Daemon:
 
     @classmethod
     async def start(cls, options: DaemonOptions) -> "Daemon":
+        creation = _FlaggedP2P.create(
+            host_maddrs=options.listen,
+            announce_maddrs=options.announce or None,
+            identity_path=options.identity and str(options.identity),
+            check_if_identity_free=False,  # the check would start a second daemon with port mapping on
+            nat_port_map=options.upnp,
+            dht_mode="client" if options.mode == "relayed" else "server",
+            force_reachability={"relay": "public", "relayed": "private"}.get(options.mode),
+            use_auto_relay=bool(options.relays),
+            trusted_relays=options.relays or None,
+            startup_timeout=60,
+        )
+        starting = asyncio.ensure_future(creation)
         with _as_connection_error():
-            p2p = await _FlaggedP2P.create(
-                host_maddrs=options.listen,
-                announce_maddrs=options.announce or None,
-                identity_path=options.identity and str(options.identity),
-                check_if_identity_free=False,  # the check would start a second daemon with port mapping on
-                nat_port_map=options.upnp,
-                dht_mode="client" if options.mode == "relayed" else "server",
-                force_reachability={"relay": "public", "relayed": "private"}.get(options.mode),
-                use_auto_relay=bool(options.relays),
-                trusted_relays=options.relays or None,
-                startup_timeout=60,
-            )
-        return cls(p2p)
+            try:
+                return cls(await asyncio.shield(starting))
+            except asyncio.CancelledError:  # cancelled half-way, hivemind would leave the process running
+                await cls(await starting).stop()
+                raise
 
     async def addresses(self) -> list[str]:
         with _as_connection_error():
@@ -131,7 +146,7 @@ class Daemon:
 
     async def connect(self, peer: str, addresses: Sequence[str]) -> None:
         with _as_connection_error():
-            await self._p2p._client.connect(PeerID.from_base58(peer), [Multiaddr(a) for a in addresses])
+            await self._p2p._client.connect(PeerID.from_base58(peer), [_for_the_daemon(a) for a in addresses])
 
     async def open(self, peer: str) -> Stream:
         with _as_connection_error():

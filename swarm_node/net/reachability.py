@@ -12,7 +12,8 @@ from swarm_node.net.rpc import Caller, Method
 from swarm_node.net.wire import Message
 
 _GREETING = b"/multistream/1.0.0"
-_PAST_THE_DEFAULT_LIMIT = 160 * 1024
+_PAST_THE_DEFAULT_LIMIT = 512 * 1024
+_SENDERS = 4
 
 
 class DialBack(Message):
@@ -57,19 +58,20 @@ async def relay_carries_traffic(relay: str) -> bool:
         receiver = await Daemon.start(DaemonOptions(loopback, mode="relayed", relays=(relay,)))
         stack.push_async_callback(receiver.stop)
         await receiver.serve(echo_last)
-        try:
-            async with asyncio.timeout(20):
-                while True:
-                    # A new sender each time: a dial that comes before the reservation would back off for seconds.
-                    sender = await Daemon.start(DaemonOptions(loopback))
-                    stack.push_async_callback(sender.stop)
-                    with contextlib.suppress(ConnectionError):
-                        await sender.connect(receiver.id, [f"{relay}/p2p-circuit"])
-                        break
-                    await asyncio.sleep(0.5)
-                stream = await sender.open(receiver.id)
-                stack.callback(stream.abort)
-                stream.writer.write(bytes(_PAST_THE_DEFAULT_LIMIT))
-                return bool(await stream.reader.read(1))
-        except OSError:
-            return False
+        for attempt in range(_SENDERS):
+            # A new sender each time: a dial that comes before the reservation would back off for seconds.
+            sender = await Daemon.start(DaemonOptions(loopback))
+            stack.push_async_callback(sender.stop)
+            try:
+                await asyncio.wait_for(sender.connect(receiver.id, [f"{relay}/p2p-circuit"]), 5)
+            except OSError:
+                await asyncio.sleep(0.5 * attempt)
+                continue
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(5):
+                    stream = await sender.open(receiver.id)
+                    stack.callback(stream.abort)
+                    stream.writer.write(bytes(_PAST_THE_DEFAULT_LIMIT))
+                    return bool(await stream.reader.read(1))
+            break
+    return False
