@@ -7,8 +7,10 @@ from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision
 from swarm_node.model.layout import is_block_matrix
 
-# The commit, a snapshot and a residual in fp32, and an encoded delta.
-_HOST_BYTES_AN_ELEMENT = 4 + 4 + 4 + 2
+# A snapshot and a residual in fp32, and the residual of a slice, which is at most half the stage. Commits are on disk.
+_HOST_BYTES_AN_ELEMENT = 4 + 4 + 2
+# While a slice is averaged: its next residual, and everyone's encoded parts.
+_AVERAGING_BYTES_AN_ELEMENT = 2 + 1
 # Log-probabilities, their gradient and the logits' gradient, all fp32 and alive together.
 _BYTES_A_LOGIT = 12
 _LOGITS_A_CHUNK = 1 << 24
@@ -37,7 +39,8 @@ class MemoryPlan:
 @dataclass(frozen=True)
 class _StageNeeds:
     trained: int
-    state: int  # weights, gradients, optimizer and frozen base
+    weights: int  # with gradients and the frozen base
+    optimizer: int
     largest_tensor: int
     blocks: int
     kept: int
@@ -52,13 +55,13 @@ class MemoryPlanner:
         self._stages = []
         for stage in run.model.stages:
             sizes = [math.prod(shape) for _, shape in stage.layout]
-            state = 16 * sum(sizes) + (2 if self._half else 4) * stage.frozen
+            weights, optimizer = 8 * sum(sizes) + (2 if self._half else 4) * stage.frozen, 8 * sum(sizes)
             if run.config.training.optimizer == "muon":
                 matrices = (shape for name, shape in stage.layout if is_block_matrix(run.model.anatomy, name, shape))
-                state -= 4 * sum(map(math.prod, matrices))
+                optimizer -= 4 * sum(map(math.prod, matrices))
             kept = stage.activations.get(activation_key(device_type, precision), (0, 0))
             blocks = stage.blocks[1] - stage.blocks[0]
-            self._stages.append(_StageNeeds(sum(sizes), state, max(sizes, default=0), blocks, *kept))
+            self._stages.append(_StageNeeds(sum(sizes), weights, optimizer, max(sizes, default=0), blocks, *kept))
 
     def plan(self, lo: int, hi: int, in_flight: int, frugal: bool) -> MemoryPlan:
         """For stages `lo:hi`, with `in_flight` microbatches between their forward and their backward."""
@@ -67,7 +70,7 @@ class MemoryPlanner:
         trained = sum(stage.trained for stage in stages)
         hidden = 4 * self._run.config.microbatch_tokens * self._run.model.width
 
-        device = sum(stage.state for stage in stages)
+        device = sum(stage.weights + stage.optimizer for stage in stages)
         if not ends_model:
             device += 8 * trained  # the two versions that microbatches in flight may hold
 
@@ -83,7 +86,9 @@ class MemoryPlanner:
 
         if self._cuda:
             device = int(device * _CUDA_SLACK) + _CUDA_WORKSPACE
-        return MemoryPlan(device=device, host=_HOST_BYTES_AN_ELEMENT * trained)
+        # After the averaging, the optimizers are copied to be saved, one stage at a time.
+        briefly = max(_AVERAGING_BYTES_AN_ELEMENT * trained, *(stage.optimizer for stage in stages))
+        return MemoryPlan(device=device, host=_HOST_BYTES_AN_ELEMENT * trained + briefly)
 
     def _loss_bytes(self, frugal: bool) -> int:
         model, tokens = self._run.model, self._run.config.microbatch_tokens
