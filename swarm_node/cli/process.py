@@ -1,6 +1,7 @@
 """How a command runs as a process: its log, its signals, and its one-line errors."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -34,6 +35,7 @@ def start_logging() -> None:
 
 def guarded(command: Callable[[], None]) -> None:
     start_logging()
+    gc.set_threshold(100_000)  # importing torch makes millions of objects and no garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         command()
@@ -85,6 +87,8 @@ def run_node(node: Callable[[asyncio.Event], Awaitable[None]]) -> None:
         await node(stop)
         _end_now(0)
 
+    gc.freeze()  # else each full collection holds up the loop and the compute thread for a quarter of a second
+    gc.set_threshold(700)
     run_async(main())
 
 

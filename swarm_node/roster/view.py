@@ -26,7 +26,10 @@ class View:
         found: list[dict[str, Holding]] = [{} for _ in self.stages]
         for peer, beat in self.beats.items():
             for stage, holding in beat.holdings.items():
-                if holding.tip.era <= self.orders.era and holding.tip.hash not in self._unfetchable:
+                tip = holding.tip
+                # By round 2 every stage has been trained, so initial weights would be a silent fresh start.
+                outgrown = tip.height == 0 and tip.era == 0 and self.highest_round > 1
+                if tip.era <= self.orders.era and tip.hash not in self._unfetchable and not outgrown:
                     found[stage][peer] = holding
         return found
 
@@ -89,11 +92,15 @@ class View:
             seen = sum(beat.witnessed.get(peer, 0) for other, beat in self.beats.items() if other != peer)
             beat = self.beats.get(peer)
             if beat and beat.span == (0, len(self.stages)):
-                limit = 100 * typical if others else claim  # a peer with the whole model has no witness
+                # A peer with the whole model has no witness, so it is held to the group's pace and its own speed.
+                speeds = [self.beats[other].speed for other in claims if other in self.beats]
+                faster = max(1, beat.speed / max(statistics.median_low(speeds), 1))
+                limit = int(8 * typical * faster) if others else claim
             else:
                 limit = max(4 * typical, 2 * seen)
             if claim > limit:
-                accepted[peer] = max(typical, seen // 2)
+                # Never to nothing: the witnesses of an honest peer may have died.
+                accepted[peer] = max(typical, seen // 2, self.run.config.microbatch_tokens)
         return accepted
 
     @cached_property
