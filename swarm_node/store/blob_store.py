@@ -35,10 +35,10 @@ class BlobStore:
         return self.folder / f"{blob.digest}.part"
 
     def has(self, blob: Blob) -> bool:
-        return self.path(blob).exists()
+        return os.path.exists(f"{self.folder}/{blob.digest}")
 
     def read(self, blob: Blob, offset: int, size: int) -> bytes:
-        with self.path(blob).open("rb", buffering=0) as file:
+        with open(f"{self.folder}/{blob.digest}", "rb", buffering=0) as file:  # a Path costs more than a small read
             data = os.pread(file.fileno(), size, offset)
         if len(data) != size:
             raise OSError(f"{blob.digest[:12]} is shorter than it should be")
