@@ -77,7 +77,9 @@ echo "== Training in the image"
 install -d -m 777 "$work/shared"
 seed=$(buildah from --pull-never localhost/swarm-node)
 inside --volume "$work/shared:/shared" "$seed" -- sh -ec '
-    timeout 600 swarm-node seed --listen /ip4/127.0.0.1/tcp/0 --set training.total_tokens=100000000 &
+    # The run must outlast the test, and a warm-up in proportion would leave the loss where it began.
+    timeout 600 swarm-node seed --listen /ip4/127.0.0.1/tcp/0 \
+        --set training.total_tokens=100000000 --set training.warmup_fraction=0 &
     while kill -0 $! && [ ! -e /shared/stop ]; do
         if [ -s join.txt ] && [ ! -e /shared/join.txt ]; then cp join.txt /shared/part && mv /shared/part /shared/join.txt; fi
         sleep 1
