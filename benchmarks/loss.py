@@ -44,6 +44,7 @@ def parse() -> argparse.Namespace:
     add("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS), metavar="NAME", help=", ".join(VARIANTS))
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a change to the config of every variant")
+    add("--resume", action="store_true", help="keep the runs that are in --out already, and add the missing ones")
     add("--timeout", type=float, default=1800, help="seconds that one run may take (default: 1800)")
     add("--out", type=Path, default=report.RESULTS / "loss.json", help="the table goes beside it, as .md")
     arguments = parser.parse_args()
@@ -177,11 +178,16 @@ def main() -> int:
         "Times fewer: averaging bytes against a ring all-reduce of fp32 gradients at every step.",
     ]
     runs: dict[str, list[Result]] = {name: [] for name in arguments.only}
-    failed, start = False, time.monotonic()
+    if arguments.resume and arguments.out.exists():
+        runs = runs | {row["name"]: row["runs"] for row in json.loads(arguments.out.read_text())["rows"]}
+        runs = {name: runs[name] for name in VARIANTS if name in runs}
+    done = {(name, result["seed"]) for name, found in runs.items() for result in found}
+    text, failed, start = "Nothing is left to run.", False, time.monotonic()
     pool = ThreadPoolExecutor(arguments.jobs)
     try:
         # Seed by seed, and written after each run, so that a benchmark that is cut short has whole comparisons.
-        order = [(name, seed) for seed in dict.fromkeys(arguments.seeds) for name in runs]
+        order = [(name, seed) for seed in dict.fromkeys(arguments.seeds) for name in arguments.only]
+        order = [pair for pair in order if pair not in done]
         jobs = {pool.submit(runner.train, VARIANTS[name], seed): (name, seed) for name, seed in order}
         for job in as_completed(jobs):
             name, seed = jobs[job]

@@ -114,7 +114,7 @@ class Peer:
         def is_safe() -> bool:
             return any(beat.finished for beat in board.view.beats.values() if beat.seed)
 
-        while not (board.view.finished or is_safe()):
+        while not board.view.finished:  # from the commits themselves: any peer could say that it is a seed
             await board.changed.wait(1)
         self._finished = self._member.status().model_copy(update={"state": "finished", "reason": None})
         started = last_seed = aio.now()
