@@ -17,7 +17,7 @@ from swarm_node.text import printable, size_text
 
 Fields = Mapping[str, Any]
 
-_LINE_SECONDS = 5
+_LINE_SECONDS = 5.0
 
 
 def headline(status: Fields) -> str:

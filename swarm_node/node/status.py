@@ -113,7 +113,7 @@ def describe(
         name=run.config.name,
         join=join,
         access=run.config.access,
-        state=state,  # type: ignore[arg-type]
+        state=state,
         reason=view.obstacle if state == "waiting" else None,
         tokens=view.tokens,
         total_tokens=total,

@@ -79,7 +79,7 @@ function show(status, history) {
   showState(status.state, [...waiting, ...status.warnings.map((text) => ["bad", text])]);
   fill("name", status.name);
   const blocks = count(status.stages.at(-1).blocks[1], "block");
-  fill("summary", `${blocks} in ${count(status.stages.length, "stage")} · ${count(status.contributors.length, "contributor")}`);
+  fill("summary", `${blocks} in ${count(status.stages.length, "stage")}`);
   showFigures(status);
 
   const losses = [{ label: "training", tone: "training" }, { label: "validation", tone: "validation", dots: true }];

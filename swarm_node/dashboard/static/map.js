@@ -19,7 +19,7 @@ function headings({ stages, state }) {
     if (state === "finished") note = "done";
     else if (!stage.replicas.length) [mark, note] = ["gap", "no host"];
     else if (!stage.replicas.some((replica) => replica.ready)) note = "loading";
-    else if (hasBottleneck && stage.tokens_per_second <= limit) [mark, note] = ["bottleneck", "bottleneck"];
+    else if (hasBottleneck && stage.tokens_per_second <= limit) [mark, note] = ["bottleneck", `bottleneck, ${compact(stage.tokens_per_second)}/s`];
     const node = element("div", `stage ${mark}`, element("b", "", range(stage.blocks)), note);
     node.title = `Blocks ${range(stage.blocks)}: its hosts could compute ${compact(stage.tokens_per_second)} tokens a second`;
     return place(node, "1", `${index + 2}`);

@@ -1,0 +1,107 @@
+"""The page in a real browser."""
+
+import json
+import re
+import shutil
+import socket
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+from playwright.async_api import async_playwright, expect
+from prometheus_client.parser import text_string_to_metric_families
+
+from swarm_node.dashboard.recorder import Recorder
+from swarm_node.dashboard.server import serve
+from tests.dashboard.samples import SCRIPT, free_port, peer, status
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH: apt-get install chromium")
+expect.set_options(timeout=90_000)
+
+
+@pytest.fixture
+async def page():
+    """Fails the test if the page throws, breaks its CSP, opens a dialog or asks another host for anything."""
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+        page = await browser.new_page(permissions=["clipboard-read", "clipboard-write"])
+        faults, hosts = [], set()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: faults.append(dialog.message))
+        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
+        page.on("request", lambda request: hosts.add(request.url.split("/")[2]))
+        yield page
+        await browser.close()
+    assert not faults
+    assert len(hosts) == 1
+
+
+async def points(page):
+    chart = page.locator("#loss")
+    await expect(chart).to_have_attribute("aria-label", re.compile(r"training: [1-9]"))
+    return int(re.search(r"\d+", await chart.get_attribute("aria-label"))[0])
+
+
+async def test_a_real_run_is_seen_to_learn_and_to_lose_a_peer(swarm, page):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/"
+    seed = swarm.seed({}, "--dashboard", port)
+    swarm.peer("0:1", "--name", "steady")
+    doomed = swarm.peer("1:2", "--name", SCRIPT)
+    swarm.until(lambda: url in seed.log, "URL")
+    await page.goto(url)
+
+    before = await points(page)
+    await expect(page.locator("#loss")).not_to_have_attribute("aria-label", re.compile(f"training: {before} "))
+    assert await points(page) > before
+    await expect(page.locator("#loss")).to_have_attribute("aria-label", re.compile(r"validation: [1-9]"))
+    for part in ("map", "peers", "contributors", "events"):
+        await expect(page.locator(f"#{part}")).to_contain_text(SCRIPT)
+    assert await page.locator("main script, main img").count() == 0
+    assert await page.title() == "demo · swarm-node"
+
+    doomed.kill()
+    await expect(page.locator("#map > bdi")).to_have_text(["steady"])
+    await expect(page.locator(".gap b")).to_have_text("1:2")
+    await expect(page.locator("#events .leave")).to_contain_text(f"{SCRIPT} left")
+
+    fetch = build_opener(ProxyHandler({})).open
+    assert json.load(fetch(f"{url}api/status"))["join"] == swarm.join.read_text().strip()
+    metrics = {m.name: m for m in text_string_to_metric_families(fetch(f"{url}metrics").read().decode())}
+    assert metrics["swarm_tokens"].samples[0].value > 0
+
+    curve = json.loads((seed.folder / "history.json").read_text())["loss"]["points"]
+    seed.kill()
+    await expect(page.locator("#state")).to_have_text("Offline")
+    seed.start()
+    await expect(page.locator("#state")).to_have_text("Waiting")
+    assert json.load(fetch(f"{url}api/history"))["loss"]["points"][:2] == curve[:2]
+
+
+async def test_bottleneck_gap_and_join_command_on_a_dark_phone(page, tmp_path):
+    recorder, listener = Recorder(tmp_path), socket.create_server(("127.0.0.1", 0))
+    await page.set_viewport_size({"width": 360, "height": 700})
+    await page.emulate_media(color_scheme="dark")
+    async with serve(listener, recorder):
+        await page.goto(f"http://127.0.0.1:{listener.getsockname()[1]}/")
+        await expect(page.locator("#state")).to_have_text("Starting")
+
+        peers = [peer("W" * 100, device=SCRIPT, idle=SCRIPT), peer("grace", (0, 2), link="relayed"), peer("new", None)]
+        recorder.add(status(peers, name=SCRIPT, warnings=[SCRIPT], access="invite"))
+        await expect(page.locator(".bottleneck b")).to_have_text("1:2")
+        await expect(page.locator("h1")).to_have_text(SCRIPT)
+        await expect(page.locator("#notices")).to_have_text(SCRIPT)
+        await expect(page.locator("#peers")).to_contain_text("relayed")
+        assert await page.evaluate("document.documentElement.scrollWidth") == 360
+        await expect(page.locator("body")).to_have_css("background-color", "rgb(12, 13, 19)")
+        await page.locator("#loss").hover()
+        await expect(page.locator("#loss .tip")).to_have_text("100 tokens · training 3.000")
+
+        await page.locator("#copy").click()
+        await expect(page.locator("#copy")).to_have_text("Copied")
+        copied = await page.evaluate("navigator.clipboard.readText()")
+        assert copied == f"swarm-node --join {recorder.status.join} --invite TOKEN"
+
+        recorder.add(status(peers[:1], state="waiting", reason="no peer hosts blocks 1:2"))
+        await expect(page.locator(".gap b")).to_have_text("1:2")
+        await expect(page.locator("#notices")).to_contain_text("no peer hosts blocks 1:2")

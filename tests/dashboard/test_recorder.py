@@ -1,0 +1,140 @@
+import itertools
+import json
+import resource
+import struct
+
+import pytest
+from tensorboardX.proto import event_pb2
+from tensorboardX.record_writer import RecordWriter
+
+from swarm_node.dashboard import files, history
+from swarm_node.dashboard.events import events_between
+from swarm_node.dashboard.recorder import Recorder
+from tests.dashboard.samples import peer, status
+
+
+def recorder_in(folder, seconds=10):
+    return Recorder(folder, itertools.count(0, seconds).__next__)
+
+
+def lines(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def records(path):
+    data = path.read_bytes()
+    while data:
+        (length,) = struct.unpack_from("<Q", data)
+        assert len(data) >= 16 + length
+        yield data[12 : 12 + length]
+        data = data[16 + length :]
+
+
+def scalars(folder, tag):
+    events = [event_pb2.Event.FromString(r) for path in sorted(folder.glob("tensorboard/*")) for r in records(path)]
+    return [(event.step, value.simple_value) for event in events for value in event.summary.value if value.tag == tag]
+
+
+def test_events():
+    before = status([peer("stays"), peer("goes"), peer("moves"), peer("new", None)], round=4, warnings=["old"])
+    peers = [peer("stays", flagged_rounds=1), peer("moves", (1, 2)), peer("new"), peer("\x1b[2J", None)]
+    after = status(peers, round=5, warnings=["old", "Loss jumped."], state="waiting", reason="paused")
+    assert [(event.kind, event.name, event.text) for event in events_between(before, after, 0)] == [
+        ("flag", "stays", "was flagged for a faulty contribution"),
+        ("move", "moves", "moved to blocks 1:2"),
+        ("move", "new", "took blocks 0:1"),
+        ("join", r"\x1b[2J", "joined"),
+        ("leave", "goes", "left"),
+        ("round", "", "Round 5 committed"),
+        ("state", "", "Waiting: paused"),
+        ("warning", "", "Loss jumped."),
+    ]
+    assert events_between(after, after, 0) == []
+
+
+def test_a_long_curve_stays_small_even_and_true():
+    curve = history.Curve()
+    for tokens in range(1, 100_001):
+        curve.add(tokens, tokens / 1000)
+    assert history.MAX_POINTS / 2 <= len(curve.points) <= history.MAX_POINTS
+    assert {b[0] - a[0] for a, b in itertools.pairwise(curve.points[:-1])} == {curve.stride}
+    assert curve.points[-1][0] == 100_000
+    assert all(value == pytest.approx(tokens / 1000, abs=curve.stride / 1000) for tokens, value in curve.points)
+
+
+def test_events_are_bounded_and_rounds_do_not_bury_the_rest(tmp_path):
+    recorder = recorder_in(tmp_path)
+    for round_ in range(120):
+        recorder.add(status(round=round_))
+    assert [event.name for event in recorder.history.events if event.kind == "join"] == ["ada", "grace"]
+    recorder.add(status([peer(str(index)) for index in range(200)]))
+    assert len(recorder.history.events) == history.MAX_EVENTS
+
+
+def test_history_survives_a_restart_but_not_damage_or_another_run(tmp_path):
+    def curve_after(*statuses):
+        recorder = recorder_in(tmp_path, seconds=1)
+        for one in statuses:
+            recorder.add(one)
+        recorder.close()
+        return [tokens for tokens, _ in recorder.history.loss.points]
+
+    assert curve_after(status(tokens=1), status(tokens=2)) == [1, 2]
+    assert curve_after(status([], tokens=0, loss=None), status(tokens=3)) == [1, 2, 3]
+    assert curve_after(status(tokens=4, run="other")) == [4]
+    (tmp_path / "history.json").write_text("{")
+    assert curve_after(status(tokens=5, run="other")) == [5]
+
+
+def test_a_rollback_takes_its_points_back(tmp_path):
+    recorder = recorder_in(tmp_path)
+    for round_ in (1, 2, 3, 4, 2):
+        recorder.add(status(tokens=100 * round_, round=round_, validation_round=round_, validation_loss=round_))
+    assert recorder.history.validation_loss.points == [(100, 1), (200, 2)]
+    assert [tokens for tokens, _ in recorder.history.loss.points] == [100, 200]
+    assert "back from round 4 to round 2" in recorder.history.events[-1].text
+
+
+def test_file_formats(tmp_path):
+    recorder = recorder_in(tmp_path)
+    recorder.add(status(tokens=0, loss=None))
+    for tokens in (100, 200, 200):
+        recorder.add(status(tokens=tokens, round=1, validation_round=1, validation_loss=2.5))
+    assert lines(tmp_path)[2:] == [
+        {"format": 1, "time": 20, "state": "training", "round": 1, "tokens": 200, "loss": 3, "validation_loss": 2.5}
+        | {"validation_round": 1, "tokens_per_second": 1000, "peers": 2}
+    ]
+    assert scalars(tmp_path, "loss/training") == [(100, 3), (200, 3)]
+    assert scalars(tmp_path, "loss/validation") == [(100, 2.5)]
+    (path,) = tmp_path.glob("tensorboard/*")
+    reference = RecordWriter(str(tmp_path / "reference"))
+    for record in records(path):
+        reference.write(record)
+    reference.close()
+    assert path.read_bytes() == (tmp_path / "reference").read_bytes()
+    assert event_pb2.Event.FromString(next(records(path))).file_version == "brain.Event:2"
+
+
+def test_files_stop_growing(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_TENSORBOARD_BYTES", 4000)
+    recorder = recorder_in(tmp_path)
+    for tokens in range(200):
+        recorder.add(status(tokens=tokens))
+    assert sum(path.stat().st_size for path in tmp_path.glob("metrics.jsonl*")) < 2500
+    assert sum(path.stat().st_size for path in tmp_path.glob("tensorboard/*")) < 4200
+    assert lines(tmp_path)[-1]["tokens"] == scalars(tmp_path, "loss/training")[-1][0] == 199
+
+
+def test_a_full_disk_loses_only_whole_records(tmp_path):
+    recorder, limits = recorder_in(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))  # cuts a write short, as a full disk does
+    try:
+        for tokens in range(20):
+            recorder.add(status(tokens=tokens))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    recorder.add(status(tokens=20))
+    for steps in ([line["tokens"] for line in lines(tmp_path)], [s for s, _ in scalars(tmp_path, "loss/training")]):
+        assert steps[0] == 0 and steps[-1] == 20 and len(steps) < 10
+    assert len(json.loads((tmp_path / "history.json").read_text())["loss"]["points"]) == 21
