@@ -1,6 +1,7 @@
 """Blobs between peers, in checked chunks. A download resumes where it stopped and draws on several holders."""
 
 import asyncio
+import errno
 import os
 import weakref
 from collections import deque
@@ -125,7 +126,7 @@ class Transfer:
                             failed.add(peer)
                             return
                         if os.pwrite(file.fileno(), data, offset) != len(data):
-                            raise OSError("the disk is full")
+                            raise OSError(errno.ENOSPC, "No space left on device")
 
                 failed: set[str] = set()
                 while missing:

@@ -1,6 +1,7 @@
 """One stage on one node: follow the best commit, keep the replica on it, and lead when it is our turn."""
 
 import asyncio
+import errno
 import logging
 from collections.abc import Callable
 
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _TURN_SECONDS = 15  # that each replica ahead of us in line gets to start leading
 _CATCH_UP_SECONDS = 30
+_UNREADABLE = (errno.ENOENT, errno.EIO)
 
 
 class Keeper:
@@ -112,6 +114,8 @@ class Keeper:
             try:
                 acted = await self._act()
             except OSError as error:
+                if error.errno in _UNREADABLE and await self._drop_damaged():
+                    continue
                 trouble = f"cannot write checkpoints ({error.strerror or error}); free some disk space"
                 if trouble != self.trouble:
                     log.warning("Stage %d: %s.", self.stage, trouble)
@@ -122,6 +126,14 @@ class Keeper:
                 continue
             if not acted:
                 await self._board.changed.wait(1)
+
+    async def _drop_damaged(self) -> bool:
+        """Whether any of our states was damaged. They are then fetched again like any that we lack."""
+        store = self._context.store
+        intact = [await asyncio.to_thread(store.verify, commit) for commit in store.whole(self.stage)]
+        if self.held and not store.is_whole(self.held):
+            self.held = store.best(self.stage)
+        return not all(intact)
 
     async def _act(self) -> bool:
         view, me, own = self._board.view, self._board.me, self.contributor

@@ -1,5 +1,6 @@
 """A folder of files named by their digests."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -41,7 +42,7 @@ class BlobStore:
         with open(f"{self.folder}/{blob.digest}", "rb", buffering=0) as file:  # a Path costs more than a small read
             data = os.pread(file.fileno(), size, offset)
         if len(data) != size:
-            raise OSError(f"{blob.digest[:12]} is shorter than it should be")
+            raise OSError(errno.EIO, f"{blob.digest[:12]} is shorter than it should be")
         return data
 
     def index(self, blob: Blob) -> bytes:
@@ -52,7 +53,13 @@ class BlobStore:
     def verify(self, blob: Blob) -> bool:
         """Read the whole file again, and delete it if it is not what its name says."""
         self._indexes.pop(blob.digest, None)
-        if self.has(blob) and sha256(self.index(blob)).hex() != blob.digest:
+        try:
+            intact = sha256(self.index(blob)).hex() == blob.digest
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
+            intact = False
+        if not intact:
             self.remove(blob.digest)
         return self.has(blob)
 
