@@ -37,6 +37,7 @@ class Arithmetic:
         self._blobs = blobs
         self._codec = run.config.compression.deltas
         self._config = run.config.diloco
+        self._step_tokens = run.config.microbatch_tokens * run.config.training.microbatches_per_step
         self._stride = deltas.encoded_size(self._codec, PIECE)
         self._leftover: tuple[range, np.ndarray] | None = None
 
@@ -105,7 +106,7 @@ class Arithmetic:
             rows = decoded(position).astype(np.float64)
             gram += np.einsum("ik,jk->ij", rows, rows)
         counts = np.array([tokens[peer] for peer in encoded], np.float64)
-        weights, suspect = screen(gram, counts, self._config.aggregate == "robust")
+        weights, suspect = screen(gram, counts, self._config.aggregate == "robust", self._step_tokens)
         leftover = np.zeros(len(share) * PIECE, np.float32)
         if self._leftover and self._leftover[0] == share:
             leftover += self._leftover[1]
@@ -149,21 +150,24 @@ class Arithmetic:
         return all(np.isfinite(state.weights(p)).all() and np.isfinite(state.momentum(p)).all() for p in self.pieces)
 
 
-def screen(gram: np.ndarray, tokens: np.ndarray, robust: bool) -> tuple[np.ndarray, np.ndarray]:
+def screen(gram: np.ndarray, tokens: np.ndarray, robust: bool, step_tokens: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """The weight of each delta in the mean, and which are suspect, from their dot products and tokens.
 
     A delta is clipped to the group's median norm once it is over twice that, with allowance for more tokens.
-    With three or more, `robust` leaves out a minority that points against the others.
+    With three or more, `robust` leaves out a minority that points against the others. A replica with fewer than
+    `step_tokens` has sent only its residual, which is no measure for the others.
     """
     norms = np.sqrt(np.diag(gram))
-    moved = norms > 0
+    moved = (norms > 0) & (tokens >= step_tokens)
+    if not moved.any():
+        moved = norms > 0
     if not moved.any():
         return tokens / tokens.sum(), np.zeros(len(norms), bool)
     middle = statistics.median_low(norms[moved])
     allowance = middle * np.maximum(1, tokens / statistics.median_low(tokens[moved]))
     # Of two deltas neither is the median, so only an absurd one is cut.
     clipped = norms > allowance * (_NORM_SLACK if moved.sum() > 2 else 10 * _NORM_SLACK)
-    scale = np.where(clipped, allowance / np.where(moved, norms, 1), 1)
+    scale = np.where(clipped, allowance / np.maximum(norms, allowance), 1)
     opposed = np.zeros(len(norms), bool)
     if robust and moved.sum() > 2:
         safe = np.where(moved, norms, np.inf)
