@@ -4,6 +4,7 @@ A span is `(lo, hi)` in stages. A peer gives each stage of its span `speed / cos
 the swarm is as fast as its slowest stage.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ Span = tuple[int, int]
 
 # A peer leaves a stage only if that stays this much faster than the slowest, so nobody has reason to move back.
 CLEAR_MARGIN = 1.25
+_SEARCHED = 10  # the search for a cover takes time exponential in its peers
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,42 @@ def throughputs(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> list[
 
 def assign(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> dict[str, Span]:
     """Spans for those who have none. The fastest choose first, so that the slow ones even out what is left."""
+    waiting = {name: peer for name, peer in sorted(peers.items()) if peer.span is None and peer.choices()}
+    chosen = _spread(costs, peers, waiting, {})
+    hosted = {stage for peer in peers.values() if peer.span for stage in range(*peer.span)}
+    if len(hosted.union(*(range(*span) for span in chosen.values()))) < len(costs):
+        return _spread(costs, peers, waiting, _cover(len(costs), hosted, waiting) or {})
+    return chosen
+
+
+def _spread(
+    costs: Sequence[float], peers: Mapping[str, Volunteer], waiting: Mapping[str, Volunteer], fixed: dict[str, Span]
+) -> dict[str, Span]:
     rates, chosen = throughputs(costs, peers), {}
-    waiting = {name: peer for name, peer in peers.items() if peer.span is None and peer.choices()}
-    for name in sorted(waiting, key=lambda name: (-waiting[name].speed, name)):
-        options = {span: _with(rates, costs, waiting[name].speed, span) for span in waiting[name].choices()}
+    for name in sorted(waiting, key=lambda name: (name not in fixed, -waiting[name].speed, name)):
+        spans = [fixed[name]] if name in fixed else waiting[name].choices()
+        options = {span: _with(rates, costs, waiting[name].speed, span) for span in spans}
         chosen[name] = max(options, key=lambda span: sorted(options[span]))
         rates = options[chosen[name]]
     return chosen
+
+
+def _cover(stages: int, hosted: set[int], waiting: Mapping[str, Volunteer]) -> dict[str, Span] | None:
+    """Spans that leave no gap. Where memory is tight, the order in which peers line up decides whether they fit."""
+
+    @functools.cache
+    def search(start: int, names: tuple[str, ...]) -> dict[str, Span] | None:
+        gap = next((stage for stage in range(start, stages) if stage not in hosted), None)
+        if gap is None:
+            return {}
+        for name in names:
+            reach = waiting[name].reach
+            others = tuple(other for other in names if other != name)
+            if reach[gap] > gap and (rest := search(reach[gap], others)) is not None:
+                return rest | {name: (reach.index(reach[gap]), reach[gap])}
+        return None
+
+    return search(0, tuple(sorted(waiting, key=lambda name: -sum(waiting[name].reach))[:_SEARCHED]))
 
 
 def move(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> tuple[str, Span] | None:
