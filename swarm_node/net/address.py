@@ -18,12 +18,21 @@ _HOST = r"/(?:ip4|ip6|dns|dns4|dns6)/[^/\s]+/(?:tcp/\d+|udp/\d+/quic(?:-v1)?)"
 _PEER = r"/p2p/([1-9A-HJ-NP-Za-km-z]+)"
 _DIALABLE = re.compile(f"{_HOST}(?:{_PEER}/p2p-circuit)?")
 _ENTRY = re.compile(f"({_HOST}(?:/p2p/\\w+/p2p-circuit)?){_PEER}")
+_WRAPPING = "\ufeff \t\r\n,'\"`<>\u201c\u201d"  # that editors and chat programs put around a line
 _TCP = re.compile(r"/(ip4|ip6)/([^/]+)/tcp/(\d+)")
 
 
-def _dialable(address: str) -> str:
+def _is_dialable(address: str) -> bool:
+    try:
+        host_of(address)
+    except ValueError:
+        return False
     # Left to itself the daemon would also dial a Unix socket that a stranger named.
-    if not _DIALABLE.fullmatch(address):
+    return bool(_DIALABLE.fullmatch(address))
+
+
+def _dialable(address: str) -> str:
+    if not _is_dialable(address):
         raise ValueError("not a network address")
     return address
 
@@ -44,7 +53,7 @@ class JoinAddress:
     def parse(cls, text: str) -> "JoinAddress":
         entries: dict[str, list[str]] = {}
         run = None
-        for part in re.split(r"[,\s]+", text[:8000].strip("\ufeff \t\r\n,'\"")):
+        for part in re.split(r"[,\s]+", text[:8000].strip(_WRAPPING).rstrip("/")):
             if match := re.fullmatch(r"/run/([0-9a-f]{32})", part):
                 run = match[1]
             elif (match := _ENTRY.fullmatch(part)) and is_multiaddr(part):
@@ -100,7 +109,7 @@ def best_first(addresses: Iterable[str]) -> list[str]:
         host = host_of(address)
         return 0 if host is None or host.is_global else 2 if host.is_loopback else 1
 
-    return sorted((a for a in dict.fromkeys(addresses) if _DIALABLE.fullmatch(a)), key=reach)[:MAX_ADDRESSES]
+    return sorted(filter(_is_dialable, dict.fromkeys(addresses)), key=reach)[:MAX_ADDRESSES]
 
 
 def claim_port(address: str, preferred: int = 0) -> str:

@@ -11,6 +11,7 @@ from swarm_node.errors import BadData
 
 VERSION = 1
 MAX_HEADER_BYTES = 256 * 1024
+_UNCHECKED_BYTES = 2048
 _LENGTHS = struct.Struct("<II")
 
 PeerId = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}$")]
@@ -40,6 +41,11 @@ def parse(kind: type[M], fields: Any) -> M:
 
 def unpack(kind: type[M], data: bytes) -> M:
     try:
+        if len(data) > _UNCHECKED_BYTES:
+            # msgpack makes room for a list as soon as it reads its length, so first see that the items are there.
+            scanner = msgpack.Unpacker(max_buffer_size=len(data))
+            scanner.feed(data)
+            scanner.skip()
         fields = msgpack.unpackb(data, strict_map_key=False, max_ext_len=0)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise BadData(f"a malformed {kind.__name__}") from error
