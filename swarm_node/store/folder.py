@@ -13,10 +13,13 @@ from swarm_node.store.files import write_atomically
 FORMAT = 1
 
 
-class Memo(BaseModel):
+class _Versioned(BaseModel):
+    format: int = FORMAT
+
+
+class Memo(_Versioned):
     """What a node remembers between starts. Its `format` is that of the whole folder."""
 
-    format: int = FORMAT
     port: int = 0
     span: tuple[int, int] | None = None
     contacts: dict[str, list[str]] = {}
@@ -60,12 +63,12 @@ class Folder:
         if not self._memo.exists():
             return Memo()
         try:
-            memo = Memo.model_validate_json(self._memo.read_bytes())
+            data = self._memo.read_bytes()
+            if _Versioned.model_validate_json(data).format > FORMAT:
+                raise UserError(f"{self.path} was written by a newer release. Upgrade swarm-node.")
+            return Memo.model_validate_json(data)
         except ValueError as error:
             raise UserError(f"{self._memo} is damaged. Delete it: it holds only addresses and the port.") from error
-        if memo.format > FORMAT:
-            raise UserError(f"{self.path} was written by a newer release. Upgrade swarm-node.")
-        return memo
 
     def remember(self, **fields: object) -> None:
         before = self.memo()
