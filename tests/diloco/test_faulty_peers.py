@@ -1,0 +1,103 @@
+"""Absurd deltas and token counts are cut down, and honest uneven replicas are left alone."""
+
+import numpy as np
+import pytest
+
+from swarm_node.diloco.arithmetic import screen
+from swarm_node.net.access import Orders
+from swarm_node.roster.heartbeat import Heartbeat
+from swarm_node.roster.view import View
+from tests.simulation.toys import MICROBATCH, toy_run
+
+ROUND = 100 * MICROBATCH
+
+
+def honest(tokens, signal=0.5, seed=0):
+    """Each step adds the same drift and its own noise, so a delta grows at most in step with its tokens."""
+    rng = np.random.default_rng(seed)
+    drift = rng.normal(size=65536)
+    return np.array([signal * count / 10 * drift + np.sqrt(count / 10) * rng.normal(size=65536) for count in tokens])
+
+
+def screened(rows, tokens, robust=True):
+    weights, suspect = screen(rows @ rows.T, np.array(tokens, float), robust, step_tokens=10)
+    return weights, np.flatnonzero(suspect).tolist()
+
+
+@pytest.mark.parametrize("signal", [0, 0.05, 0.5])
+@pytest.mark.parametrize(
+    "tokens", [[10], [10, 1000], [10, 10, 10], [10, 10, 1000], [10, 1000, 1000], [10, 30, 100, 300, 1000], [100] * 16]
+)
+def test_honest_replicas_are_weighted_by_their_tokens_alone(tokens, signal):
+    weights, suspects = screened(honest(tokens, signal), tokens)
+    assert weights == pytest.approx(np.array(tokens) / sum(tokens)) and not suspects
+
+
+@pytest.mark.parametrize("stragglers", [1, 2, 3])
+@pytest.mark.parametrize("leftover", [0, 1e-3])
+def test_replicas_that_have_not_stepped_yet_do_not_make_the_others_look_absurd(stragglers, leftover):
+    """Their deltas are nothing, or what quantisation left over from the last round."""
+    tokens = [5] * stragglers + [200]
+    rows = honest(tokens)
+    rows[:stragglers] *= leftover
+    weights, suspects = screened(rows, tokens)
+    assert weights[-1] >= 200 / sum(tokens) - 1e-9 and not suspects
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 4, 8])
+def test_a_delta_a_thousand_times_too_large_is_cut_to_the_others_size(replicas):
+    rows = honest(tokens := [100] * replicas)
+    rows[0] *= 1000
+    weights, suspects = screened(rows, tokens, robust=False)
+    assert suspects == [0]
+    assert weights[0] * 1000 == pytest.approx(weights[1], rel=0.05)
+
+
+@pytest.mark.parametrize("scale", [-1, -1000])
+@pytest.mark.parametrize("replicas", [3, 4, 8])
+def test_a_flipped_delta_is_left_out(replicas, scale):
+    rows = honest(tokens := [100] * replicas, signal=0.1)
+    rows[1] *= scale
+    weights, suspects = screened(rows, tokens)
+    assert suspects == [1] and weights[1] == 0 and weights.sum() == pytest.approx(1)
+
+
+def test_a_flipped_delta_stays_when_the_plain_mean_is_asked_for():
+    rows = honest(tokens := [100] * 4)
+    rows[1] *= -1
+    assert screened(rows, tokens, robust=False)[0] == pytest.approx([0.25] * 4)
+
+
+def credible(claims, witnessed=None, span=(1, 2), speeds=None):
+    beats = {peer: Heartbeat(span=span, speed=(speeds or {}).get(peer, 1)) for peer in claims}
+    beats |= {"w": Heartbeat(witnessed=witnessed or {})}
+    return View(toy_run(round_tokens=ROUND), beats, Orders(format=1, run="")).credible(1, claims)
+
+
+@pytest.mark.parametrize("span", [(1, 2), (0, 2)])
+def test_a_claim_a_thousand_times_too_high_is_cut_to_the_others(span):
+    honest_claims = dict.fromkeys("abcd", 250)
+    witnessed = dict.fromkeys("abcd", 500) if span[0] else {}
+    assert credible(honest_claims | {"a": 250_000}, witnessed, span) == honest_claims
+
+
+def test_a_lone_replicas_claim_is_held_to_what_its_neighbours_saw():
+    assert credible({"a": 1000 * ROUND}, {"a": 2 * ROUND}) == {"a": ROUND}
+
+
+@pytest.mark.parametrize(
+    ("claims", "witnessed", "span"),
+    [
+        ({"a": 2 * ROUND, "b": MICROBATCH}, {}, (1, 2)),
+        ({"a": 10 * ROUND, "b": MICROBATCH, "c": 0}, {"a": 9 * ROUND}, (1, 2)),
+        ({"a": 10 * ROUND, "b": 9 * ROUND}, {}, (1, 2)),
+        ({"a": 10 * ROUND}, {}, (0, 2)),
+        ({"a": 10 * ROUND, "b": MICROBATCH}, {}, (0, 2)),
+    ],
+)
+def test_honest_uneven_claims_stand(claims, witnessed, span):
+    assert credible(claims, witnessed, span, speeds=claims) == claims
+
+
+def test_work_whose_witnesses_have_died_is_still_committed():
+    assert credible({"a": 10 * ROUND})["a"] > 0

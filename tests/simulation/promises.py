@@ -1,0 +1,110 @@
+"""A world that checks the design's promises as it goes."""
+
+import itertools
+
+import numpy as np
+
+from swarm_node.blobs import describe_file
+from swarm_node.codecs import deltas
+from swarm_node.diloco.arithmetic import Arithmetic
+from tests.simulation.toys import MICROBATCH
+from tests.simulation.world import World
+
+
+class CheckedWorld(World):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.offers = {}
+
+    def start(self, name, span):
+        node = super().start(name, span)
+        write = node.store.blobs.write
+        offer_size = Arithmetic(self.run, 0, None).encoded_size()
+
+        def recording(parts):
+            parts = list(parts)
+            blob = write(parts)
+            if blob.size == offer_size:
+                self.offers[blob.digest] = b"".join(parts)
+            return blob
+
+        node.store.blobs.write = recording
+        return node
+
+    def witness(self, node, commit):
+        header = commit.header
+        assert describe_file(node.store.blobs.path(header.state)) == header.state, "one hash, different bytes"
+        if commit.hash in self.commits:
+            return
+        super().witness(node, commit)
+        if header.height == 0 and header.era == 0:
+            assert node.board.view.highest_round == 0, "a stage was initialised past round 0"
+        if header.height == 1 and header.era == 0:
+            assert commit.tip.round <= 1, "a trained stage went back to its initial weights"
+
+    def lineage(self, commit):
+        while commit:
+            yield commit
+            commit = self.commits.get(commit.header.parent)
+
+    def microbatches_in(self, offer):
+        """A replica that was moved by half a commit, or by one twice, is no whole number of microbatches away."""
+        sums, codec, parts = Arithmetic(self.run, 0, None), self.run.config.compression.deltas, []
+        for index, piece in enumerate(sums.pieces):
+            start, stop = sums.byte_range(range(index, index + 1))
+            parts.append(deltas.decode(codec, offer[start:stop], piece.stop - piece.start))
+        delta = np.concatenate(parts)
+        assert np.abs(delta - delta.round()).max() < 0.1 and delta.min() > -0.1, "a commit was not applied whole"
+        return np.repeat(np.arange(len(delta)), delta.round().astype(int)).tolist()
+
+    def check_history(self, tip):
+        """Each contribution holds the work that it claims, and none is in the history twice."""
+        seen = []
+        for commit in self.lineage(tip):
+            for peer, part in commit.header.contributions.items():
+                work = self.microbatches_in(self.offers[part.offer])
+                uncounted = len(work) * MICROBATCH - part.tokens
+                assert uncounted == 0 or (uncounted > 0 and peer in commit.header.flagged), "tokens and work differ"
+                seen += work
+        assert len(seen) == len(set(seen)), "a microbatch was counted twice"
+        assert tip.header.tokens == sum(tip.header.credits.values())
+        assert tip.header.tokens <= commit.header.tokens + len(seen) * MICROBATCH
+
+    def missing_stages(self):
+        views = [node.board.view for node in self.nodes.values()]
+        if not all("is missing" in (view.obstacle or "") for view in views):
+            return []
+        return [stage for stage in views[0].stages if all(view.best[stage] is None for view in views)]
+
+    def is_finished(self):
+        """Everyone agrees on the last checkpoint, and every host and seed holds its part of it."""
+        best = next(iter(self.nodes.values())).board.view.best
+        for node in self.nodes.values():
+            if not node.board.view.finished or node.board.view.best != best:
+                return False
+            holdings = node.board.own.holdings
+            if any(s not in holdings or holdings[s].tip != best[s] for s in range(*node.span or (0, len(best)))):
+                return False
+        return True
+
+    def check_the_end(self):
+        for stage in self.missing_stages():
+            for node in self.nodes.values():
+                assert all(c.header.height == 0 for c in node.store.whole(stage)), "a missing state is on a disk"
+        for node in self.nodes.values():
+            self.check_disk(node)
+        for tip in filter(None, next(iter(self.nodes.values())).board.view.best):
+            self.check_history(self.commits[tip.hash])
+
+    def check_disk(self, node):
+        """What a node says that it holds would survive a restart, and what it keeps besides is bounded."""
+        stored = node.store
+        for holding in node.board.own.holdings.values():
+            commit = self.commits[holding.tip.hash]
+            assert (stored._folder / f"{commit.hash}.json").read_bytes() == commit.data
+            assert describe_file(stored.blobs.path(commit.header.state)) == commit.header.state
+        commits = node.store._commits.values()
+        named = {
+            b.digest for c in commits for b in itertools.chain([c.header.state], (s.blob for s in c.header.slices))
+        }
+        assert len(set(stored.blobs.names()) - named) <= 8 * stored.stages, "blobs that no commit names pile up"

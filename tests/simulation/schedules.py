@@ -1,0 +1,133 @@
+"""A seed decides a swarm, and what goes wrong with it and when."""
+
+import asyncio
+import contextvars
+import random
+
+from swarm_node import aio
+from tests.simulation.loop import simulate
+from tests.simulation.promises import CheckedWorld
+from tests.simulation.toys import toy_run
+
+RECOVERY_SECONDS = 300
+SWARMS = [
+    [(0, 1), (0, 1)],
+    [(0, 1), (0, 1), (0, 1)],
+    [(0, 1), (1, 2)],
+    [(0, 2), (0, 2)],
+    [(0, 2), (1, 2)],
+    [(0, 1), (0, 1), (1, 2)],
+    [(0, 1), (1, 2), (1, 2)],
+    [(0, 1), (0, 1), (1, 2), (1, 2)],
+    [(0, 2), (1, 3), (2, 3)],
+]
+
+
+def play(scenario, seed, folder, **options):
+    """Run `await scenario(world)` on a swarm of the seed's choosing."""
+    rng = random.Random(seed)
+    random.seed(seed)
+    spans = options.pop("spans", None) or rng.choice(SWARMS)
+    has_seed = options.pop("has_seed", rng.random() < 0.4)
+    options.setdefault("codec", rng.choice(["fp32"] * 15 + ["uint8"]))
+    run = toy_run(max(hi for _, hi in spans), **options)
+    worlds = []
+
+    def thread_seconds():
+        worlds[0].step()
+        return rng.uniform(0, 0.02)
+
+    async def main():
+        worlds.append(world := CheckedWorld(run, folder, rng))
+        try:
+            for index, span in enumerate(spans):
+                world.start(f"peer{index + 1}", span)
+            if has_seed:
+                world.start("seed", None)
+            return await scenario(world)
+        finally:
+            await world.close()
+
+    return simulate(main(), thread_seconds)
+
+
+async def after_steps(world, count, seconds=20):
+    """Faults are timed by calls and disk jobs, not by the clock, so that most land inside an outer step."""
+    reached, left = asyncio.Event(), iter(range(count, -1, -1))
+    world.step = lambda: next(left, 0) or reached.set()
+    await aio.at_most(seconds, reached.wait())
+
+
+class Faults:
+    """Each does its damage, and returns what undoes it."""
+
+    def __init__(self, world):
+        self.world, self.random = world, world.random
+        self.stages = len(world.run.model.stages)
+
+    def any_span(self):
+        lo = self.random.randrange(self.stages)
+        return lo, self.random.randint(lo + 1, self.stages)
+
+    def crash(self, node, wipe=False):
+        self.world.kill(node.name, wipe)
+        return lambda: self.world.start(node.name, node.span)
+
+    def lose_the_disk(self, node):
+        return self.crash(node, wipe=True)
+
+    def leave(self, node):
+        self.world.kill(node.name)
+
+    def power_cut(self, node):
+        restarts = [self.crash(other) for other in list(self.world.nodes.values())]
+        return lambda: [restart() for restart in restarts]
+
+    def freeze(self, node):
+        self.world.loop.freeze(node)
+        return lambda: self.world.loop.thaw(node)
+
+    def partition(self, node):
+        self.world.cut_off = {node.name, *(name for name in self.world.nodes if self.random.random() < 0.3)}
+        return self.world.cut_off.clear
+
+    def fill_the_disk(self, node):
+        node.disk_full = True
+        return lambda: setattr(node, "disk_full", False)
+
+    def join(self, node):
+        self.world.start(f"new{next(self.world.boots):o}".replace("0", "8"), self.any_span())
+
+    def move(self, node):
+        if node.span and not self.world.loop.is_frozen(node):
+            node.move(self.any_span())
+
+    def strike(self):
+        kinds = [self.crash, self.lose_the_disk, self.leave, self.power_cut, self.freeze, self.fill_the_disk]
+        kinds += [self.partition, self.partition, self.join, self.move]
+        return self.random.choice(kinds)(self.random.choice(list(self.world.nodes.values())))
+
+
+async def recover(world):
+    """With no more faults, and a host for every stage, the run ends or says what is missing."""
+    world.bad_luck = 0
+    for stage in range(len(world.run.model.stages)):
+        if not any(node.span and node.span[0] <= stage < node.span[1] for node in world.nodes.values()):
+            world.start(f"spare{stage + 1}", (stage, stage + 1))
+    await asyncio.sleep(1)
+    await world.until(lambda: world.is_finished() or world.missing_stages(), RECOVERY_SECONDS)
+    world.check_the_end()
+    return "missing" if world.missing_stages() else "finished"
+
+
+async def chaos(world, faults=None):
+    rng, source, mending = world.random, Faults(world), []
+    world.bad_luck = rng.choice([0, 0, 0.03, 0.15])
+    for _ in range(faults or rng.randint(1, 3)):
+        await after_steps(world, rng.randrange(30 * len(world.nodes) + 1), 4)
+        if world.nodes and (undo := source.strike()):
+            seconds = rng.choice([0.1, 1, 1, 3, 3, 11, 11, 22]) * rng.uniform(1, 1.2)
+            world.loop.call_later(seconds, undo, context=contextvars.Context())
+            mending.append(aio.now() + seconds)
+    await asyncio.sleep(max(mending, default=0) - aio.now() + 0.01)
+    return await recover(world)

@@ -1,0 +1,145 @@
+"""Particular faults, and what each may cost."""
+
+import asyncio
+
+import pytest
+
+from swarm_node.store.commit import reissue
+from tests.simulation.schedules import after_steps, recover
+
+PIPELINE = [(0, 1), (1, 2)]
+
+
+async def reach(world, round_, name="peer1"):
+    await world.until(lambda: world.nodes[name].board.view.round >= round_, 60 * round_)
+
+
+def last_commit(world, stage):
+    return world.commits[next(iter(world.nodes.values())).board.view.best[stage].hash]
+
+
+@pytest.mark.parametrize("has_seed", [False, True])
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_lost_sole_host_costs_at_most_one_round(play, stage, has_seed):
+    async def scenario(world):
+        await reach(world, 2)
+        await after_steps(world, world.random.randrange(60))
+        made = [commit for commit in world.commits.values() if commit.header.stage == stage]
+        newest = max(made, key=lambda commit: commit.tip.rank)
+        world.kill(f"peer{stage + 1}", wipe=True)
+        assert await recover(world) == "finished"
+        assert newest.header.parent in {commit.hash for commit in world.lineage(last_commit(world, stage))}
+
+    for seed in range(6):
+        play(scenario, seed, spans=PIPELINE, has_seed=has_seed, rounds=4)
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_run_waits_for_a_lost_state_rather_than_use_a_newcomers_initial_weights(play, stage):
+    async def scenario(world):
+        world.cut_off = {"new"}
+        world.start("new", (stage, stage + 1))  # it hears of nobody, so it believes that the run is at round 0
+        await reach(world, 3)
+        await world.until(lambda: world.nodes["peer1"].board.view.aligned, 60)
+        world.kill("peer1")
+        world.kill("peer2")
+        world.start("peer3", (1 - stage, 2 - stage))
+        (world.folder / "peer1").rename(world.folder / "back1")
+        (world.folder / "peer2").rename(world.folder / "back2")
+        world.cut_off.clear()
+        world.nodes["peer3"].board.update(round=3)
+        await asyncio.sleep(60)
+        assert stage in world.missing_stages()
+        world.start("back1", (0, 1))
+        world.start("back2", (1, 2))
+        await world.until(world.is_finished, 120)
+        assert last_commit(world, stage).header.credits[f"peer{stage + 1}"] > 0
+
+    play(scenario, 0, spans=PIPELINE, has_seed=False, rounds=5)
+
+
+def test_a_partition_heals_into_one_sides_checkpoint_and_the_other_reports_its_loss(play):
+    async def scenario(world):
+        await reach(world, 1)
+        world.cut_off = {"peer1", "peer3"}
+        await reach(world, 4, "peer1")
+        await reach(world, 4, "peer2")
+        await after_steps(world, world.random.randrange(40))
+        world.cut_off.clear()
+        assert await recover(world) == "finished"
+        first, second = (list(world.lineage(last_commit(world, stage))) for stage in (0, 1))
+        assert {commit.tip.anchor for commit in second} <= {commit.tip.anchor for commit in first}
+        assert any(keeper.discarded for node in world.nodes.values() for keeper in node.keepers)
+
+    for seed in range(4):
+        play(scenario, seed, spans=[(0, 1), (0, 1), (1, 2), (1, 2)], has_seed=False, rounds=7)
+
+
+def test_a_joiner_whose_download_outlasts_rounds_catches_up_by_replay(play):
+    async def scenario(world):
+        await reach(world, 2)
+        joiner, states, started = world.start("new", (0, 1)), set(), world.nodes["peer1"].board.view.round
+        call = joiner.call
+
+        async def slow_link(peer, method, request, *limits):
+            if method.name == "read":
+                states.add(request.blob)
+            await asyncio.sleep(getattr(request, "size", 0) / 1000)
+            return await call(peer, method, request, *limits)
+
+        joiner.call = slow_link
+        await world.until(lambda: joiner.keepers[0].serving, 60)
+        assert joiner.keepers[0].serving.tip.round >= started + 3
+        assert len(states) == 1
+        assert await recover(world) == "finished"
+        assert last_commit(world, 0).header.credits["new"] > 0
+
+    play(scenario, 1, spans=[(0, 1), (0, 1)], has_seed=False, rounds=20, codec="uint8")
+
+
+def test_disk_use_stops_growing(play):
+    async def files_after(world, round_):
+        await reach(world, round_)
+        return max(sum(1 for _ in (world.folder / name).rglob("*")) for name in world.nodes)
+
+    async def scenario(world):
+        world.bad_luck = 0.02
+        early, late = await files_after(world, 12), await files_after(world, 28)
+        assert late <= early + 12
+        assert await recover(world) == "finished"
+
+    play(scenario, 0, spans=[(0, 1), (0, 1), (1, 2)], has_seed=True, rounds=40)
+
+
+def test_a_replica_whose_state_rots_on_disk_fetches_it_again(play):
+    async def scenario(world):
+        await reach(world, 1)
+        await after_steps(world, world.random.randrange(40))
+        node = world.nodes["peer1"]
+        path = node.store.blobs.path(node.keepers[0].held.header.state)
+        path.write_bytes(path.read_bytes()[:1000])
+        await world.until(world.is_finished, 300)
+        assert node.store.verify(node.keepers[0].held)
+
+    for seed in range(8):
+        play(scenario, seed, spans=[(0, 1), (0, 1)], has_seed=True, rounds=5)
+
+
+def test_a_rollback_outranks_everything_trained_since(play):
+    async def scenario(world):
+        await reach(world, 4)
+        seed = world.nodes["seed"]
+        kept = seed.store.checkpoints()[-1]
+        for node in world.nodes.values():
+            node.board.follow(node.board.view.orders.model_copy(update={"era": 1, "sequence": 1}))
+        for commit in kept:
+            seed.transfer.pin(commit.header.state)
+        for keeper, commit in zip(seed.keepers, reissue(kept, 1), strict=True):
+            await keeper.impose(commit)
+        assert await recover(world) == "finished"
+        for stage, commit in enumerate(kept):
+            root = list(world.lineage(last_commit(world, stage)))[-1]
+            assert (root.header.era, root.header.state) == (1, commit.header.state)
+
+    for seed in range(3):
+        play(scenario, seed, spans=[(0, 1), (0, 1), (1, 2)], has_seed=True, rounds=6)

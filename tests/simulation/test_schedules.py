@@ -1,0 +1,28 @@
+"""Promises 3 to 5 under random faults. The checks are in promises.py."""
+
+import functools
+
+import pytest
+
+from tests.simulation.schedules import chaos
+
+
+@pytest.mark.parametrize("first", range(0, 1000, 100))
+def test_short_runs_keep_the_promises(play, first):
+    outcomes = [play(chaos, seed, rounds=2 + (seed % 4 == 0)) for seed in range(first, first + 100)]
+    assert outcomes.count("finished") >= 90
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(1000, 3000, 200))
+def test_long_runs_keep_the_promises(play, first):
+    outcomes = [play(functools.partial(chaos, faults=6), seed, rounds=8) for seed in range(first, first + 200)]
+    assert outcomes.count("finished") >= 160
+
+
+def test_a_seed_replays_exactly(play):
+    async def commits_made(world):
+        await chaos(world, faults=4)
+        return list(world.commits), world.loop.time()
+
+    assert play(commits_made, 7) == play(commits_made, 7) != play(commits_made, 8)

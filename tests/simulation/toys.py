@@ -1,0 +1,66 @@
+"""A run with tiny stages and no model, and a replica whose weights show which microbatches it has seen."""
+
+import asyncio
+
+import numpy as np
+
+from swarm_node import blobs, transfer
+from swarm_node.blobs import Blob
+from swarm_node.config.run import DataSpec, ModelSpec, Run, Shard, StageSpec
+from swarm_node.config.schema import RunConfig
+from swarm_node.diloco import arithmetic
+from swarm_node.store import blob_store, files, state
+
+MICROBATCH = 10
+
+
+def toy_run(stages=2, size=600, rounds=3, codec="fp32", round_tokens=2 * MICROBATCH, **diloco):
+    config = RunConfig(
+        data={"sequence_length": MICROBATCH},
+        training={"total_tokens": rounds * round_tokens, "microbatch_size": 1, "microbatches_per_step": 1},
+        diloco={"tokens_per_round": round_tokens, "min_steps": 0, **diloco},
+        compression={"deltas": codec},
+        checkpoints={"keep": 2},
+    )
+    specs = [StageSpec(blocks=(s, s + 1), cost=1, layout=[("w", [size])]) for s in range(stages)]
+    shard = Shard(blob=Blob(digest="0" * 64, size=0), sequences=1)
+    return Run(
+        config=config,
+        model=ModelSpec(config={}, width=1, vocab_size=2, stages=specs),
+        data=DataSpec(token_bytes=1, train=[shard], validation=[], tokenizer={}),
+    )
+
+
+def shrink(monkeypatch, piece=256, chunk=4096):
+    """Give tiny stages several slices and chunks, and leave out the waits for the disk."""
+    for module in (state, arithmetic):
+        monkeypatch.setattr(module, "PIECE", piece)
+    for module in (blobs, blob_store, transfer):
+        monkeypatch.setattr(module, "CHUNK_BYTES", chunk)
+    for module in (files, blob_store):
+        monkeypatch.setattr(module, "sync", lambda path: None)
+
+
+class ToyReplica:
+    """Microbatch `k` takes 1 from weight `k`, so a delta spells out the work that is in it."""
+
+    def __init__(self, weights):
+        self.weights = np.array(weights, np.float32)
+        self.tokens = 0
+        self.steps = 0
+
+    def train(self, microbatch, amount=1):
+        self.weights[microbatch] -= amount
+        self.tokens += MICROBATCH
+        self.steps += 1
+
+    async def snapshot(self):
+        return await asyncio.to_thread(lambda: (self.weights.copy(), self.tokens, self.steps))
+
+    async def shift(self, change):
+        await asyncio.to_thread(np.add, self.weights, change, self.weights)
+
+    async def reset(self, weights):
+        # Copied last: a microbatch that slipped in before the caller resumed would be kept but not counted.
+        await asyncio.to_thread(lambda: None)
+        self.weights[:] = weights
