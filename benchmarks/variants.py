@@ -25,7 +25,6 @@ VARIANTS = {
     "adamw-4": Variant("one process, AdamW, batch of 4 replicas", 0, (ADAMW,), replicas=4, against=None),
     "swarm-4": Variant("2 stages x 4 replicas", 8, replicas=4, against="adamw-4"),
     "swarm-adamw": Variant("2 x 2, AdamW", overrides=(ADAMW,), against="adamw"),
-    "swarm-muon": Variant("2 x 2, Muon", overrides=(MUON,), against="muon"),
     "no-prediction": Variant("2 x 2, no weight prediction", overrides=("training.predict_weights=false",)),
     "uint4": Variant(
         "2 x 2, uint4 activations and gradients",

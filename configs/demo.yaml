@@ -8,7 +8,7 @@ data:
   sequence_length: 64
   validation_fraction: 0.1  # the end of the data, never trained on
 training:
-  total_tokens: 600_000     # over the whole swarm
+  total_tokens: 400_000     # over the whole swarm
   microbatch_size: 6        # sequences
   microbatches_per_step: 2  # a replica's inner step
   lr: 3e-3

@@ -8,6 +8,7 @@ data:
   sequence_length: 128
   validation_fraction: 0.05
 training:
+  optimizer: adamw  # as it was pretrained with
   total_tokens: 102_400
   microbatch_size: 2
   microbatches_per_step: 4

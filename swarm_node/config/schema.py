@@ -38,10 +38,10 @@ class DataConfig(Section):
 
 
 class TrainingConfig(Section):
-    total_tokens: int = Field(600_000, ge=1, lt=1 << 60)
+    total_tokens: int = Field(400_000, ge=1, lt=1 << 60)
     microbatch_size: int = Field(6, ge=1, le=1 << 16)
     microbatches_per_step: int = Field(2, ge=1)
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    optimizer: Literal["adamw", "muon"] = "muon"
     lr: float = Field(3e-3, gt=0)
     beta1: float = Field(0.7, ge=0, lt=1)
     beta2: float = Field(0.95, ge=0, lt=1)

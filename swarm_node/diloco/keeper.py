@@ -195,7 +195,7 @@ class Keeper:
             return False
         if self._due is None or self._due[0] != mine.hash:
             self._due = mine.hash, aio.now()
-        group = rules.group(view, self.stage, mine)
+        group = rules.group(view, self.stage, mine, rules.offenders(self._context.store.ancestry(self.held)))
         if self._board.me not in group:
             return False
         at_work = any(h.leading and h.tip.hash == mine.hash for h in view.holdings[self.stage].values())

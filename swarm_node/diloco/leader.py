@@ -9,6 +9,7 @@ import logging
 from collections import Counter
 
 from swarm_node import aio
+from swarm_node.diloco import rules
 from swarm_node.diloco.arithmetic import Arithmetic, BadSlice
 from swarm_node.diloco.context import Context, seconds_to_move
 from swarm_node.diloco.contributor import Contributor
@@ -44,7 +45,8 @@ class Leader:
         tokens = self._context.board.view.credible(self._stage, claims)
         flagged = {peer for peer in claims if tokens[peer] < claims[peer]}
         parts = {p: Part(blob=offer.blob, tokens=tokens[p]) for p, offer in offers.items() if offer.blob and tokens[p]}
-        owners = sorted(offers)
+        avoided = rules.offenders(self._context.store.ancestry(self._parent)) - {self._me}
+        owners = sorted(offers.keys() - avoided)
         while not self._overtaken():
             try:
                 slices, suspects = await self._reduce(parts, owners)
@@ -83,7 +85,7 @@ class Leader:
     async def _reduce(self, parts: dict[str, Part], owners: list[str]) -> tuple[list[Slice], set[str]]:
         if len(parts) <= 1:  # a single delta is its own mean, and is not quantised twice
             return [Slice(blob=part.blob, owner=peer) for peer, part in parts.items()], set()
-        owners = owners[: len(self._sums.pieces)]
+        owners = owners[: len(self._sums.pieces)] or [self._me]
 
         async def ask(index: int, owner: str) -> Reduced:
             plan = Plan(stage=self._stage, parent=self._parent.hash, parts=parts, index=index, count=len(owners))

@@ -1,11 +1,13 @@
 """The outer step's decisions, as pure functions of a view."""
 
+import itertools
 import statistics
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 
 from swarm_node.blobs import sha256
 from swarm_node.roster.view import View
-from swarm_node.store.commit import Tip
+from swarm_node.store.commit import Commit, Tip
 
 # How long a stage waits for a better commit of its own before it attaches itself to a far first-stage commit.
 FAR_ANCHOR_SECONDS = 20
@@ -31,10 +33,18 @@ def is_current(mine: Tip, goal: Tip | None) -> bool:
     return goal is None or (goal.era == mine.era and goal.parent in (mine.hash, mine.parent))
 
 
-def group(view: View, stage: int, mine: Tip) -> list[str]:
+def offenders(history: Iterable[Commit]) -> set[str]:
+    """Peers flagged in several of the last rounds. They still contribute, but lead last and own no slice."""
+    flags = Counter(peer for commit in itertools.islice(history, 8) for peer in commit.header.flagged)
+    return {peer for peer, count in flags.items() if count >= 3}
+
+
+def group(view: View, stage: int, mine: Tip, avoided: Collection[str] = ()) -> list[str]:
     """The replicas that can contribute to this commit's child, in the order in which they would lead."""
     members = [peer for peer, held in view.replicas(stage).items() if held.tip.hash in (mine.hash, mine.parent)]
-    return sorted(_drawn(members, f"{stage}/{mine.round}"), key=lambda peer: view.beats[peer].leaving)
+    return sorted(
+        _drawn(members, f"{stage}/{mine.round}"), key=lambda peer: (peer in avoided, view.beats[peer].leaving)
+    )
 
 
 def close_after(view: View, stage: int, mine: Tip) -> float | None:

@@ -11,7 +11,7 @@ from swarm_node.config.schema import TrainingConfig
 
 # Keller Jordan's quintic Newton-Schulz coefficients, as in torch.optim.Muon.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ELEMENTS_A_BATCH = 1 << 24
+_ELEMENTS_A_BATCH = 1 << 22
 
 
 def learning_rate(config: TrainingConfig, tokens: int) -> float:

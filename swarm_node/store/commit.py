@@ -195,7 +195,7 @@ def child(
 
 def reissue(checkpoint: list[Commit], era: int) -> list[Commit]:
     """A kept checkpoint as the start of a new era, which outranks everything that was trained after it."""
-    fresh = {"era": era, "parent": None, "slices": [], "contributions": {}, "flagged": []}
+    fresh: dict[str, object] = {"era": era, "parent": None, "slices": [], "contributions": {}, "flagged": []}
     first = Commit.of(checkpoint[0].header.model_copy(update=fresh | {"anchor_parent": sha256(b"%d" % era).hex()}))
     anchored = fresh | {"anchor": first.tip.anchor, "weight": first.header.tokens}
     return [first, *(Commit.of(commit.header.model_copy(update=anchored)) for commit in checkpoint[1:])]

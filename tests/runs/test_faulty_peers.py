@@ -11,6 +11,11 @@ from tests.swarm import Swarm
 FAULTS = ["nan", "large", "flipped", "boastful"]
 
 
+def is_avoided(swarm, peer):
+    commit = swarm.organiser.store().best(0)
+    return commit and peer in commit.header.flagged and peer not in {part.owner for part in commit.header.slices}
+
+
 def test_faulty_deltas_and_counts_are_cut_down_and_shown(swarm):
     swarm.seed({"training.min_peers": 4})
     honest = [swarm.peer("0:2") for _ in range(3)]
@@ -18,6 +23,8 @@ def test_faulty_deltas_and_counts_are_cut_down_and_shown(swarm):
         faulty = swarm.peer("0:2", hook=partial(hooks.misbehave, fault))
         swarm.until(faulty.status, "start")
         swarm.status(lambda s, who=faulty.id: any(p["peer"] == who and p["flagged_rounds"] for p in s["peers"]), fault)
+        if fault == "large":  # a repeat offender is no longer trusted with the others' deltas
+            swarm.until(partial(is_avoided, swarm, faulty.id), "avoidance")
         faulty.kill()
     status = swarm.rounds(2)
     assert status["validation_loss"] < 3

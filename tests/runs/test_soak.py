@@ -17,10 +17,18 @@ from tests.swarm import Swarm
 
 SECONDS = int(os.environ.get("SOAK_SECONDS", 1200))
 EVENT_SECONDS = 20
-# Peers are paced, so that the run lasts as long on any machine, and stays short of overfitting the demo's text.
-MICROBATCH_SECONDS = 0.25
-TOKENS = int(SECONDS * 1.9 * 256 / MICROBATCH_SECONDS)
-PACED = partial(hooks.pace, MICROBATCH_SECONDS)
+TOKENS_A_SECOND = 600
+TOKENS = SECONDS * TOKENS_A_SECOND
+
+
+def keep_to_timetable(started):
+    """So that the run lasts as long on any machine, with peers that are busy for much of it."""
+    hooks.pace(0.15)
+
+    def may_start(original, feeder):
+        return original(feeder) and feeder._board.view.tokens <= TOKENS_A_SECOND * (time.time() - started)
+
+    hooks.wrap("swarm_node.pipeline.feeder:Feeder._may_start", may_start)
 
 
 def footprint(process):
@@ -36,10 +44,10 @@ def footprint(process):
     }
 
 
-def churn(swarm, steady):
+def churn(swarm, steady, paced):
     """Kills or starts one of four peers in turn, until the run is finished. Returns the steady ones' footprints."""
     choices, samples, events = random.Random(0), defaultdict(list), 0
-    slots = [swarm.peer(None, "--max-blocks", "1", hook=PACED) for _ in range(4)]
+    slots = [swarm.peer(None, "--max-blocks", "1", hook=paced) for _ in range(4)]
     while True:
         for _ in range(EVENT_SECONDS // 2):
             time.sleep(2)
@@ -59,22 +67,23 @@ def churn(swarm, steady):
             assert peer.exit_code in (-9, 0), peer.log
             if choices.random() < 0.5:
                 shutil.rmtree(peer.folder)
-            peer.start(PACED)
+            peer.start(paced)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(3 * SECONDS + 300)
 def test_a_run_under_churn_ends_as_well_as_a_calm_one_and_nothing_grows(tmp_path):
     settings = MEDIUM | {"training.total_tokens": TOKENS}
+    paced = partial(keep_to_timetable, time.time())
     for name in ("calm", "rough"):
         (tmp_path / name).mkdir()
     with Swarm(tmp_path / "calm") as calm, Swarm(tmp_path / "rough") as rough:
         calm.seed(settings)
         for blocks in ("0:1", "1:2") * 2:
-            calm.peer(blocks, hook=PACED)
-        started = time.monotonic()
-        samples, events = churn(rough, [rough.seed(settings), rough.peer(None, "--max-blocks", "1", hook=PACED)])
-        seconds = time.monotonic() - started
+            calm.peer(blocks, hook=paced)
+        started = time.time()
+        samples, events = churn(rough, [rough.seed(settings), rough.peer(None, "--max-blocks", "1", hook=paced)], paced)
+        seconds = time.time() - started
         assert [peer.wait(SECONDS) for peer in calm.peers] == [0] * 4
         loss, calm_loss = final_loss(rough), final_loss(calm)
 
