@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -57,11 +58,16 @@ def layers(count):
     return {"model.config": model, "model.stages": count}
 
 
+def _end_with_the_test():
+    multiprocessing.parent_process().join()
+    os.killpg(0, signal.SIGKILL)
+
+
 def _child(arguments, log, host, hook):
     os.setsid()
-    os.environ["SWARM_NODE_PARENT"] = str(os.getppid())
     if host:
         host.enter()
+    threading.Thread(target=_end_with_the_test, daemon=True).start()
     with open(log, "ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 from swarm_node.config.load import load_config
 from swarm_node.errors import UserError
@@ -148,9 +148,9 @@ def _summarise(folder: Folder, seed: _Child, workers: list[_Child], device: str 
         total, count = total + len(rows) * evaluate_rows(folder.path / "model", rows, device), count + len(rows)
     stats = [worker.last_stats() for worker in workers]
     sources = [line for line in stats if line["first_forward"] and line["last_backward"]]
-    seconds = max((s["last_backward"] for s in sources), default=0) - min(
-        (s["first_forward"] for s in sources), default=0
-    )
+    if not sources and (earlier := folder.path / "summary.json").exists():  # it had finished before
+        return cast(Summary, json.loads(earlier.read_bytes()))
+    seconds = max(s["last_backward"] for s in sources) - min(s["first_forward"] for s in sources) if sources else 0
     sent = [line["bytes_sent"] for line in (*stats, seed.last_stats())]
     summary: Summary = {
         "format": 1,

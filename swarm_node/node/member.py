@@ -69,7 +69,8 @@ class Member:
         self.names = link.folder.memo().names
         self.warnings: list[str] = []
         link.access.adopt(charter)
-        self.board = Board(self.run, link.identity.id, Heartbeat(name=name[:100], seed=seed), link.access.orders)
+        own = Heartbeat(name=name.encode(errors="replace").decode()[:100], seed=seed)
+        self.board = Board(self.run, link.identity.id, own, link.access.orders)
         self.roster = Roster(self.board, link.network, link.access, self.tasks)
         self.transfer = Transfer(self.rpc, [store.blobs, self.files])
         keep = self.run.config.checkpoints.keep if seed else 0

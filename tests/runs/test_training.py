@@ -80,7 +80,7 @@ def test_one_and_three_replicas_take_diloco_steps_and_agree_after_each(swarm, tm
 def test_overlapping_spans_train_on_different_rows_to_an_ordinary_model(swarm, tmp_path):
     (probes := tmp_path / "probes").mkdir()
     total = 24_000
-    swarm.seed(layers(3) | {"training.total_tokens": total, "training.min_peers": 4, "training.lr": 3e-3})
+    swarm.seed(layers(3) | {"training.total_tokens": total, "training.min_peers": 4, "training.optimizer": "muon"})
     peers = [swarm.peer(blocks, hook=partial(hooks.record_rows, probes)) for blocks in ("0:1", "0:2", "1:3", "2:3")]
     assert [peer.wait() for peer in peers] == [0, 0, 0, 0]
 
