@@ -93,8 +93,17 @@ class CheckedWorld(World):
                 assert all(c.header.height == 0 for c in node.store.whole(stage)), "a missing state is on a disk"
         for node in self.nodes.values():
             self.check_disk(node)
+            self.check_losses(node)
         for tip in filter(None, next(iter(self.nodes.values())).board.view.best):
             self.check_history(self.commits[tip.hash])
+
+    def check_losses(self, node):
+        """Whatever a replica has trained on is committed, waiting to be, or reported as discarded."""
+        for keeper in node.keepers:
+            own = keeper.contributor
+            if own and own.commit and not any(node.name in c.header.flagged for c in self.lineage(own.commit)):
+                known = own.commit.header.credits.get(node.name, 0) + own.tokens + own._withdrawn + keeper.discarded
+                assert known >= node.replicas[keeper.stage].tokens, "work was lost silently"
 
     def check_disk(self, node):
         """What a node says that it holds would survive a restart, and what it keeps besides is bounded."""

@@ -75,6 +75,15 @@ def test_a_partition_heals_into_one_sides_checkpoint_and_the_other_reports_its_l
         play(scenario, seed, spans=[(0, 1), (0, 1), (1, 2), (1, 2)], has_seed=False, rounds=7)
 
 
+def test_the_next_in_line_leads_when_a_live_replica_never_does(play):
+    async def scenario(world):
+        world.nodes["peer1"].keepers[0]._is_my_turn = lambda tip: False
+        await world.until(world.is_finished, 300)
+        assert last_commit(world, 0).header.credits.keys() == {"peer1", "peer2"}
+
+    play(scenario, 0, spans=[(0, 1), (0, 1)], has_seed=False, rounds=8)
+
+
 def test_a_joiner_whose_download_outlasts_rounds_catches_up_by_replay(play):
     async def scenario(world):
         await reach(world, 2)

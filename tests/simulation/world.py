@@ -124,7 +124,8 @@ class Node:
             route.append((node, stage))
         microbatch = next(world.microbatches)
         for node, stage in reversed(route):
-            node.replicas[stage].train((microbatch + 200 * stage) % world.run.model.stages[stage].size)
+            # A prime stride, so that a short run touches every slice.
+            node.replicas[stage].train((microbatch + 200 * stage) * 257 % world.run.model.stages[stage].size)
             node.keepers[stage].publish()
             if world.is_unlucky():
                 break
