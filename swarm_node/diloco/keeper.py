@@ -206,6 +206,12 @@ class Keeper:
     async def _lead(self, own: Contributor, parent: Commit) -> None:
         view = self._board.view
         anchor = view.best[0].anchor if self.stage and view.best[0] else None
+        if anchor and not anchor.is_near(parent.tip.anchor) and (lost := anchor.tokens - parent.tip.anchor.tokens) > 0:
+            self.discarded += lost
+            log.warning(
+                "Stage %d goes on from round %d, the newest copy that anyone holds. Its %s tokens since are lost.",
+                *(self.stage, parent.tip.round, f"{lost:,}"),
+            )
         self._leading = True
         self.publish()
         try:
