@@ -51,7 +51,9 @@ class Leader:
             try:
                 slices, suspects = await self._reduce(parts, owners)
                 await self._gather(slices)
-                return await self._commit(anchor, slices, parts, offers, flagged | suspects)
+                # Work that was left out of the mean must not use up the run's tokens, or earn credit.
+                counted = {peer: part for peer, part in parts.items() if peer not in suspects}
+                return await self._commit(anchor, slices, counted, offers, flagged | suspects)
             except _Failed as failure:
                 log.debug("stage %d: trying the outer step again without %s", self._stage, failure.peers)
                 if not failure.peers & (parts.keys() | set(owners)):

@@ -43,7 +43,9 @@ def test_a_replica_that_answers_with_nan_gradients_is_avoided(swarm):
 
 def train(folder, fault):
     with Swarm(folder) as swarm:
-        swarm.seed(MEDIUM | {"training.min_peers": 6, "training.total_tokens": 500_000})
+        # With AdamW and several in flight, runs of this length differ by more than the margin by chance.
+        steady = {"training.optimizer": "muon", "training.in_flight": 1, "training.microbatch_size": 8}
+        swarm.seed(MEDIUM | steady | {"training.min_peers": 6, "training.total_tokens": 500_000})
         for blocks in ("0:1", "0:1", "0:1", "1:2", "1:2"):
             swarm.peer(blocks)
         swarm.peer("0:1", hook=fault and partial(hooks.misbehave, fault))
