@@ -38,6 +38,7 @@ class Unavailable(Exception):
 
 class Transfer:
     def __init__(self, calls: Calls, stores: Sequence[BlobStore]) -> None:
+        self.protected: set[str] = set()
         self._calls = calls
         self._stores = stores
         self._pinned: dict[str, float] = {}
@@ -49,9 +50,9 @@ class Transfer:
         self._pinned[blob.digest] = aio.now() + _PIN_SECONDS
 
     def in_use(self) -> set[str]:
-        """Blobs that someone is downloading, which must outlive their commits."""
+        """Blobs that someone is downloading, and the `protected` ones, which must outlive their commits."""
         self._pinned = {digest: until for digest, until in self._pinned.items() if until > aio.now()}
-        return set(self._pinned)
+        return self._pinned.keys() | self.protected
 
     async def _serve(self, caller: Caller, request: Read) -> Message:
         reply = await self._serve_delta(caller, request)

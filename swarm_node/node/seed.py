@@ -83,8 +83,6 @@ class Seed:
 
     def _watch_validation(self, status: Status) -> None:
         """Flag a round after which the validation loss jumps, and hold on to the checkpoint from before it."""
-        for commit in self._last_good or ():
-            self._member.transfer.pin(commit.header.state)
         round_, loss = status.validation_round, status.validation_loss
         if round_ is None or loss is None or (self._validations and self._validations[-1][0] == round_):
             return
@@ -93,6 +91,7 @@ class Seed:
             self._validations.append((round_, loss))
             self._alarm = None
             self._last_good = next((c for c in self._member.store.checkpoints() if c[0].tip.round <= round_), None)
+            self._member.transfer.protected = {commit.header.state.digest for commit in self._last_good or ()}
         elif self._alarm is None:
             self._alarm = f"Validation loss jumped from {usual:.3f} to {loss:.3f} after round {round_}."
             if self._last_good:

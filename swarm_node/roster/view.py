@@ -79,7 +79,9 @@ class View:
 
     @cached_property
     def tokens(self) -> int:
-        return (self.best[0].tokens if self.best[0] else 0) + sum(self.pending.values())
+        committed = self.best[0].tokens if self.best[0] else 0
+        is_last = committed >= self.run.config.training.total_tokens  # what was still in flight is never committed
+        return committed if is_last else committed + sum(self.pending.values())
 
     def credible(self, stage: int, claims: Mapping[str, int]) -> dict[str, int]:
         """Claimed tokens, with any that stands far above both the group and what its neighbours saw cut down."""

@@ -22,7 +22,8 @@ def test_training_goes_on_without_the_seed_which_catches_up_later(swarm):
     assert swarm.join.read_text() == address
     swarm.status(lambda status: min(status["checkpoints"]) > reached and len(status["checkpoints"]) == 2, "pruning")
     swarm.finish()
-    assert sum(path.stat().st_size > 1e6 for path in (seed.folder / "blobs").iterdir()) <= 2 * 3
+    # Of each stage: two checkpoints, a newer state, and the last checkpoint that validated well.
+    assert sum(path.stat().st_size > 1e6 for path in (seed.folder / "blobs").iterdir()) <= 2 * 4
 
 
 def test_after_everything_is_killed_the_same_commands_resume(swarm, tmp_path):
