@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import pytest
+
 from tests import hooks
 from tests.swarm import hosts
 
@@ -65,6 +67,7 @@ def test_a_further_seed_carries_the_run_once_the_first_is_gone(swarm, tmp_path):
     assert swarm.command("export", "--dir", second.folder, "--out", tmp_path / "model").exit_code == 0
 
 
+@pytest.mark.slow
 def test_a_joiner_on_a_slow_link_catches_up_and_does_not_set_the_loss_back(swarm):
     # A state is 1.3 MB, so at this rate it takes several rounds to arrive. A delta is 0.16 MB.
     swarm.seed({"diloco.tokens_per_round": 4800}, "--upload", "150KB")
@@ -76,6 +79,7 @@ def test_a_joiner_on_a_slow_link_catches_up_and_does_not_set_the_loss_back(swarm
     assert swarm.rounds(3)["validation_loss"] < before["validation_loss"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_a_peer_contributing_and_costs_no_checkpoint(swarm, tmp_path):
     swarm.seed()
     swarm.peer("0:2")

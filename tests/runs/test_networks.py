@@ -16,11 +16,12 @@ def train_behind_two_nats(lab, folder):
         assert all(line["peers"] == 2 for peer in peers for line in peer.stats()[:-3] if line["tokens"])
 
 
-@pytest.mark.parametrize("start", [0, 1, *(pytest.param(start, marks=pytest.mark.slow) for start in range(2, 10))])
+@pytest.mark.parametrize("start", [0, *(pytest.param(start, marks=pytest.mark.slow) for start in range(1, 10))])
 def test_two_peers_behind_their_own_nats_train_one_pipeline(lab, tmp_path, start):
     train_behind_two_nats(lab, tmp_path)
 
 
+@pytest.mark.slow
 def test_peers_behind_nat_move_to_a_public_peer_when_the_seed_dies(lab, swarm):
     seed = swarm.seed(host=lab.public_host())
     first, last = swarm.peer("0:1", host=lab.nat_host()), swarm.peer("1:2", host=lab.nat_host())

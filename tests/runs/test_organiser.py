@@ -3,6 +3,8 @@
 import re
 from functools import partial
 
+import pytest
+
 from tests import hooks
 from tests.runs.test_mistakes import refusal
 from tests.swarm import Swarm, accepted
@@ -55,6 +57,7 @@ def test_pause_resume_and_ban(swarm):
     swarm.contributing(banned.start())
 
 
+@pytest.mark.slow
 def test_a_jump_in_validation_loss_is_flagged_and_can_be_rolled_back(swarm, tmp_path):
     swarm.seed({"diloco.tokens_per_round": 3840})
     swarm.peer("0:1")
