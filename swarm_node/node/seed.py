@@ -64,6 +64,7 @@ class Seed:
         self._watch = watch
         self._validations: deque[tuple[int, float]] = deque(maxlen=5)
         self._last_good: list[Commit] | None = None
+        self._before_jump: list[Commit] | None = None
         self._alarm: str | None = None
 
     def report(self) -> None:
@@ -91,12 +92,15 @@ class Seed:
             self._validations.append((round_, loss))
             self._alarm = None
             self._last_good = next((c for c in self._member.store.checkpoints() if c[0].tip.round <= round_), None)
-            self._member.transfer.protected = {commit.header.state.digest for commit in self._last_good or ()}
         elif self._alarm is None:
             self._alarm = f"Validation loss jumped from {usual:.3f} to {loss:.3f} after round {round_}."
             if self._last_good:
                 self._alarm += f" To go back: swarm-node rollback {self._last_good[0].tip.round}"
             log.warning("%s", self._alarm)
+            # The advice must still work if the loss recovers a little before the organiser reads it.
+            self._before_jump = self._before_jump or self._last_good
+        kept = [*(self._last_good or ()), *(self._before_jump or ())]
+        self._member.transfer.protected = {commit.header.state.digest for commit in kept}
 
     async def keep_checkpoints(self) -> None:
         board, keepers = self._board, self._member.keepers
@@ -126,7 +130,7 @@ class Seed:
                 member.transfer.pin(commit.header.state)
             for keeper, commit in zip(member.keepers, reissue(chosen, orders.era), strict=True):
                 await keeper.impose(commit)
-            self._alarm = None
+            self._alarm = self._before_jump = None
             self._validations.clear()
             log.warning("Rolled back to round %d, which discards %s tokens.", chosen[0].tip.round, f"{discarded:,}")
 

@@ -22,10 +22,10 @@ def test_training_goes_on_without_the_seed_which_catches_up_later(swarm):
     seed.start()
     swarm.status(lambda status: max(status["checkpoints"]) >= reached, "catching up")
     assert swarm.join.read_text() == address
-    swarm.status(lambda status: min(status["checkpoints"]) > reached and len(status["checkpoints"]) == 2, "pruning")
+    swarm.status(lambda status: max(status["checkpoints"]) > reached + 6 and len(status["checkpoints"]) <= 3, "pruning")
     swarm.finish()
-    # Of each stage: two checkpoints, a newer state, and the last checkpoint that validated well.
-    assert sum(path.stat().st_size > 1e6 for path in (seed.folder / "blobs").iterdir()) <= 2 * 4
+    # Of each stage: two checkpoints, a newer state, and up to two checkpoints held for a rollback.
+    assert sum(path.stat().st_size > 1e6 for path in (seed.folder / "blobs").iterdir()) <= 2 * 5
 
 
 def test_after_everything_is_killed_the_same_commands_resume(swarm, tmp_path):
