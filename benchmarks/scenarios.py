@@ -128,9 +128,17 @@ class Bench:
             self.shape(mbit)
             running.train(0.5)
 
-    def swarm_speed(self, running: swarm.Swarm, window: float | None = None) -> float:
-        found = running.window(running.peers[0], time.time(), window or self.window, max(1, self.round_steps))
-        return swarm.tokens_per_second(found)
+    def swarm_window(self, running: swarm.Swarm, seconds: float | None = None) -> swarm.Window:
+        return running.window(running.peers[0], time.time(), seconds or self.window, max(1, self.round_steps))
+
+    def swarm_speed(self, running: swarm.Swarm, seconds: float | None = None) -> float:
+        return swarm.tokens_per_second(self.swarm_window(running, seconds))
+
+    def swarm_sample(self, running: swarm.Swarm, ceiling: float, mbit: float | None = None) -> Sample:
+        """With the first peer's idle share, which shows what the swarm costs however noisy the ceiling is."""
+        window = self.swarm_window(running)
+        rate = swarm.tokens_per_second(window)
+        return Sample(SWARM, {RATE: rate, SHARE: rate / ceiling, IDLE: swarm.idle_share(window)}, mbit)
 
 
 def _two_stages(bench: Bench, places: Sequence[Place], mbit: float | None) -> Iterator[Sample]:
@@ -143,7 +151,7 @@ def _two_stages(bench: Bench, places: Sequence[Place], mbit: float | None) -> It
             bench.shape(START_MBIT)
         with bench.start_swarm(places[2], bench.halves(places)) as running:
             bench.warm_up(running, mbit)
-            yield _speed(SWARM, bench.swarm_speed(running), ceiling, mbit)
+            yield bench.swarm_sample(running, ceiling, mbit)
         for side, baseline in others.items():
             yield _speed(side, baseline.tokens_per_second(bench.window), ceiling, mbit)
 
@@ -166,7 +174,7 @@ def single(bench: Bench) -> Iterator[Sample]:
         yield _speed(PLAIN, ceiling, ceiling)
         with bench.start_swarm(seed, [(peer, 0, bench.workload.blocks)]) as running:
             bench.warm_up(running)
-            yield _speed(SWARM, bench.swarm_speed(running), ceiling)
+            yield bench.swarm_sample(running, ceiling)
 
 
 def replicas(bench: Bench) -> Iterator[Sample]:
@@ -185,8 +193,8 @@ def replicas(bench: Bench) -> Iterator[Sample]:
             if not all(swarm.change(window, "round") for window in windows):
                 raise Failed(f"no outer step was committed within {REPLICA_STEPS} inner steps")
             rate = sum(map(swarm.tokens_per_second, windows))
-            busy = statistics.mean(swarm.change(w, "busy_seconds") / swarm.change(w, "time") for w in windows)
-            yield Sample(SWARM, {RATE: rate, SHARE: rate / ceiling, IDLE: 1 - busy}, HOME_MBIT)
+            idle = statistics.mean(map(swarm.idle_share, windows))
+            yield Sample(SWARM, {RATE: rate, SHARE: rate / ceiling, IDLE: idle}, HOME_MBIT)
 
 
 def uneven(bench: Bench) -> Iterator[Sample]:

@@ -52,6 +52,11 @@ def tokens_per_second(window: Window) -> float:
     return change(window, "tokens") / change(window, "last_backward")
 
 
+def idle_share(window: Window) -> float:
+    """Of the compute thread's time."""
+    return 1 - change(window, "busy_seconds") / change(window, "time")
+
+
 @dataclass(frozen=True)
 class Peer:
     child: Child

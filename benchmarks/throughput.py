@@ -1,6 +1,7 @@
 """Tokens a second and bytes on the wire, for swarm-node and the alternatives: `python -m benchmarks.throughput`."""
 
 import argparse
+import json
 import os
 import signal
 import sys
@@ -35,6 +36,7 @@ def parse() -> argparse.Namespace:
     add("--window", type=float, default=12, help="seconds that a measurement should last (default: 12)")
     add("--round-steps", type=int, default=0, metavar="N", help="give the swarm rounds of N steps, and time whole ones")
     add("--peak-tflops", type=float, help="the card's, for MFU (default: measured with large matrix products)")
+    add("--resume", action="store_true", help="keep the other scenarios that are in --out already")
     add("--out", type=Path, default=report.RESULTS / "throughput.json", help="the table goes beside it, as .md")
     arguments = parser.parse_args()
     if arguments.repeats < 1 or arguments.window <= 0 or arguments.round_steps < 0:
@@ -117,6 +119,9 @@ def main() -> int:
 
     results = report.provenance("benchmarks.throughput", device)
     results |= {"workload": asdict(workload), "rows": [], "notes": method_notes(workload, arguments.round_steps, peak)}
+    if arguments.resume and arguments.out.exists():
+        earlier = json.loads(arguments.out.read_text())["rows"]
+        results["rows"] = [row for row in earlier if row["scenario"] not in arguments.only]
     failed, start = False, time.monotonic()
     with ExitStack() as stack:
         bench = Bench(stack, workload, arguments.repeats, arguments.window, arguments.round_steps)
@@ -133,6 +138,7 @@ def main() -> int:
                 report.progress(f"{name} failed: {failure}")
                 results["notes"].append(f"`{name}` failed: {str(failure).splitlines()[0]}.")
             results["rows"] += rows_of(name, samples, workload, peak)
+            results["rows"].sort(key=lambda row: list(SCENARIOS).index(row["scenario"]))
             results["notes"] += sorted(bench.notes - set(results["notes"]))
             # After each scenario, so that a run that is cut short keeps what it has.
             text = report.write(arguments.out, results, markdown(results["rows"]))

@@ -14,6 +14,13 @@ def smooth(average: float | None, sample: float) -> float:
     return sample if average is None else average + _SMOOTHING * (sample - average)
 
 
+def _depth(latency: float, service: float, microbatches_per_step: int) -> int:
+    """How many in flight keep a worker busy, when each takes it `service` and is away for `latency`."""
+    needed = 1 + latency / max(service, 1e-4)
+    # A spare one rides out jitter, and costs little staleness while all fit into one inner step.
+    return max(math.ceil(needed - 0.25), min(math.ceil(1.2 * needed), microbatches_per_step))
+
+
 @dataclass(frozen=True)
 class Timing:
     """What a callee reports, in seconds."""
@@ -38,11 +45,6 @@ class _Link:
     def latency(self) -> float:
         return self.network + self.timing.latency if self.timing else 0
 
-    @property
-    def slots(self) -> int:
-        """Enough to keep it busy: one more than the round trip holds."""
-        return math.ceil(self.latency / max(self.timing.service, 1e-4) - 0.25) + 1 if self.timing else 1
-
     def finish(self, now: float) -> float:
         if self.timing is None:
             return 0
@@ -52,10 +54,14 @@ class _Link:
 
 
 class Router:
-    def __init__(self, seed: int | None = None) -> None:
+    def __init__(self, microbatches_per_step: int, seed: int | None = None) -> None:
         self.latency = 0.0
+        self._per_step = microbatches_per_step
         self._links: dict[str, _Link] = {}
         self._random = random.Random(seed)
+
+    def _slots(self, link: _Link) -> int:
+        return _depth(link.latency, link.timing.service, self._per_step) if link.timing else 1
 
     def _usable(self, peers: Iterable[str], now: float) -> dict[str, _Link]:
         links = {peer: self._links.setdefault(peer, _Link()) for peer in peers}
@@ -69,7 +75,7 @@ class Router:
 
     def choose(self, peers: Iterable[str], now: float) -> str | None:
         """The one expected to finish first among those with room, which is then counted as taken."""
-        free = {peer: link for peer, link in self._usable(peers, now).items() if link.outstanding < link.slots}
+        free = {peer: link for peer, link in self._usable(peers, now).items() if link.outstanding < self._slots(link)}
         if not free:
             return None
         chosen = min(free, key=lambda peer: (free[peer].finish(now) + 1e-6) * self._random.uniform(1, 1.2))
@@ -77,16 +83,13 @@ class Router:
         free[chosen].used = now
         return chosen
 
-    def window(self, peers: Iterable[str], service: float | None, microbatches_per_step: int, now: float) -> int:
+    def window(self, peers: Iterable[str], service: float | None, now: float) -> int:
         """As few in flight as keep this peer, or else all that follow it, busy."""
         if service is None or self.latency == 0:
             return 1
-        needed = 1 + self.latency / max(service, 1e-4)
-        # A spare one rides out jitter, and costs little staleness while all fit into one inner step.
-        count = max(math.ceil(needed - 0.25), min(math.ceil(1.2 * needed), microbatches_per_step))
         usable = self._usable(peers, now)
-        room = sum(link.slots if peer in usable else link.outstanding for peer, link in self._links.items())
-        return max(1, min(count, room))
+        room = sum(self._slots(link) if peer in usable else link.outstanding for peer, link in self._links.items())
+        return max(1, min(_depth(self.latency, service, self._per_step), room))
 
     def deadline(self, peer: str) -> float:
         """For a peer whose heartbeat goes on. One that is dead or frozen is dropped sooner."""
@@ -97,7 +100,9 @@ class Router:
         link = self._links[peer]
         network = max(0, seconds - timing.held)
         # Close to the least seen: time that we spend queueing on a full link must not call for a larger window.
-        link.network = min(network, link.network * 1.002 + 1e-5) if link.timing else network
+        # Queueing multiplies that time by at most the number of slots, so the rest shows a link that got slower.
+        least = max(link.network * 1.002 + 1e-5, network / self._slots(link))
+        link.network = min(network, least) if link.timing else network
         link.outstanding -= 1
         link.strikes = 0
         link.answers += 1

@@ -59,7 +59,7 @@ class Worker:
         self._meter = meter
         self._host = host
         self._run = board.run
-        self._router = Router()
+        self._router = Router(self._run.config.training.microbatches_per_step)
         self._loop = asyncio.get_running_loop()
         self._codecs = self._run.config.compression
         self._activation_bytes = tensors.encoded_size(self._codecs.activations, span.shape)
@@ -75,7 +75,7 @@ class Worker:
         if training.in_flight or first is None:
             return min(training.in_flight or 1, self.capacity)
         servers = self._board.view.servers(self.span.hi, first.anchor)
-        return min(self._router.window(servers, self.service, training.microbatches_per_step, aio.now()), self.capacity)
+        return min(self._router.window(servers, self.service, aio.now()), self.capacity)
 
     def _can_serve(self, request: Microbatch) -> bool:
         if self.closed or not self.span.lo <= request.stage < self.span.hi:

@@ -9,12 +9,14 @@ import pytest
 from swarm_node.pipeline.router import Router, Timing
 
 
-def simulate(own, services, delay, microbatches=600, per_step=8):
+def simulate(own, services, delay, microbatches=600, per_step=8, slower=None):
     """Returns the microbatches a second, each replica's share of them, and the most that were in flight."""
-    router, now, own_free, under_way, most = Router(0), 0.0, 0.0, 0, 0
+    router, now, own_free, under_way, most = Router(per_step, 0), 0.0, 0.0, 0, 0
     free_at, replies, waiting, done = dict.fromkeys(services, 0.0), [], [], Counter()
     while done.total() < microbatches:
-        while under_way < router.window(services, own, per_step, now):
+        if slower and done.total() >= 10:
+            delay = slower
+        while under_way < router.window(services, own, now):
             under_way += 1
             own_free = max(own_free, now) + own
             waiting.append(own_free)
@@ -22,11 +24,11 @@ def simulate(own, services, delay, microbatches=600, per_step=8):
         while waiting and waiting[0] <= now and (peer := router.choose(services, now)):
             waiting.pop(0)
             free_at[peer] = max(free_at[peer], now + delay / 2) + services[peer]
-            heapq.heappush(replies, (free_at[peer] + delay / 2, now, peer))
+            heapq.heappush(replies, (free_at[peer] + delay / 2, now, delay, peer))
         now = min([*(ready for ready in waiting if ready > now), *(reply[0] for reply in replies[:1])])
         if replies and replies[0][0] <= now:
-            _, sent, peer = heapq.heappop(replies)
-            router.answered(peer, now - sent, Timing(now - sent - delay, services[peer], services[peer]))
+            _, sent, travelled, peer = heapq.heappop(replies)
+            router.answered(peer, now - sent, Timing(now - sent - travelled, services[peer], services[peer]))
             under_way -= 1
             done[peer] += 1
     return microbatches / now, done, most
@@ -42,6 +44,11 @@ def test_the_pipe_is_kept_full_with_few_in_flight(seed):
     assert most <= 3 + (max(services.values()) + delay) / own
 
 
+def test_a_link_that_gets_slower_is_filled_too():
+    rate, _, _ = simulate(1, {"next": 1}, 0.01, microbatches=100, slower=4)
+    assert rate > 0.6
+
+
 def test_replicas_that_differ_four_times_are_both_used_in_full():
     rate, done, _ = simulate(0.1, {"fast": 1, "slow": 4}, 0)
     assert rate > 0.95 * 1.25
@@ -54,7 +61,7 @@ def test_a_far_slower_replica_is_routed_around():
 
 
 def test_failures_back_off_and_back_pressure_hardly_does():
-    router = Router(0)
+    router = Router(2, 0)
     assert router.choose(["a"], 0) == "a"
     router.declined("a", 0)
     assert router.choose(["a"], 0.2) == "a"
