@@ -214,7 +214,8 @@ def uneven(bench: Bench) -> Iterator[Sample]:
         with processes.throttled(running.peers[2].child.process.pid, SLOW_SHARE):
             running.train(2)  # for the router to learn the speeds
             for _ in range(bench.repeats):
-                yield _speed(SWARM, bench.swarm_speed(running), total)
+                # Longer, since the slow replica finishes only a few microbatches in an ordinary window.
+                yield _speed(SWARM, bench.swarm_speed(running, 3 * bench.window), total)
 
 
 def codecs(bench: Bench) -> Iterator[Sample]:

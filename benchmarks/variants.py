@@ -16,7 +16,7 @@ class Variant:
 
 ADAMW, MUON = "training.optimizer=adamw", "training.optimizer=muon"
 FP32_DELTAS = "compression.deltas=fp32"
-LONG_ROUNDS = "diloco.tokens_per_round=256000"  # 167 inner steps
+LONG_ROUNDS = "diloco.tokens_per_round=192000"  # 125 inner steps
 
 VARIANTS = {
     "adamw": Variant("one process, AdamW", 0, (ADAMW,), against=None),
