@@ -3,12 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING
 
+import wrapt
+
 from swarm_node.errors import UserError
 
 if TYPE_CHECKING:
     from swarm_node.api import Status, Summary, export, join, local, status
 
 __all__ = ["Status", "Summary", "UserError", "export", "join", "local", "status"]
+
+# So that transformers can load a reversible run's export, without our import taking the seconds that its own takes.
+wrapt.register_post_import_hook(lambda _: importlib.import_module("swarm_node.model.reversible"), "transformers")
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 

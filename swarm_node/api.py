@@ -64,6 +64,7 @@ def join(
     name: str = "",
     invite: str | None = None,
     device: str | None = None,
+    parallel: Literal["data", "tensor"] | None = None,
     memory: str | None = None,
     threads: int | None = None,
     listen: str | Sequence[str] = (),
@@ -76,7 +77,10 @@ def join(
     """
     if threads is not None and not 1 <= threads <= 1024:
         raise UserError(f"threads is {threads}. Give a number from 1 to 1024.")
-    resources = Resources(device, threads, None if memory is None else parse_size(str(memory), "memory"))
+    if parallel not in (None, "data", "tensor"):
+        raise UserError(f"parallel is {parallel!r}. Give 'data' or 'tensor'.")
+    size = None if memory is None else parse_size(str(memory), "memory")
+    resources = Resources(device, threads, size, parallel=parallel)
     maddrs = (listen,) if isinstance(listen, str) else tuple(listen)
     settings = NodeSettings(_path(dir), _address(address), maddrs, name=name, invite=invite)
     from swarm_node.node.peer import run_peer

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+Parallel = Literal["data", "tensor"]
 
 
 @dataclass(frozen=True)
@@ -26,3 +29,4 @@ class Resources:
     max_blocks: int | None = None
     blocks: tuple[int, int] | None = None
     stages: tuple[int, int] | None = None
+    parallel: Parallel | None = None

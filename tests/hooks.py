@@ -115,7 +115,7 @@ def run_out_of_memory(unless):
     """Fail every forward, unless the span is `frugal` or is `short`."""
 
     def around(original, span, *arguments):
-        if not {"frugal": span.replicas[0].stage.frugal, "short": len(span.replicas) == 1}[unless]:
+        if not {"frugal": span.replicas[min(span.replicas)].stage.frugal, "short": len(span.replicas) == 1}[unless]:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return original(span, *arguments)
 
@@ -202,7 +202,7 @@ def ruin_weights_while(flag):
         noise = np.random.default_rng(0).normal(0, 0.5, len(weights)).astype(np.float32)
         return weights + noise * Path(flag).exists(), tokens, steps
 
-    wrap("swarm_node.replica.replica:Replica.snapshot", snapshot)
+    wrap("swarm_node.replica.handle:Handle.snapshot", snapshot)
 
 
 def pace(seconds):
@@ -212,4 +212,4 @@ def pace(seconds):
         time.sleep(seconds)
         return original(*arguments)
 
-    wrap("swarm_node.pipeline.span:Span._finish", around)
+    wrap("swarm_node.pipeline.span:Span._backpropagate", around)

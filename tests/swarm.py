@@ -34,8 +34,8 @@ TINY = {
     "diloco.min_steps": 0,
 }
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
     [
         "swarm_node.cli.main",
         "swarm_node.cli.display",
@@ -86,7 +86,7 @@ class Process:
 
     def start(self, hook=None):
         """Also starts it again, with the same command."""
-        self._process = _FORKS.Process(target=_child, args=(self.arguments, self._log, self.host, hook))
+        self._process = FORKS.Process(target=_child, args=(self.arguments, self._log, self.host, hook))
         self._process.start()
         self.pid = self._process.pid
         return self
@@ -183,10 +183,14 @@ class Swarm:
         self.peers.append(self._start(f"peer-{len(self.peers)}", flags, host, hook))
         return self.peers[-1]
 
-    def command(self, *arguments, host=None, hook=None):
-        """Run any command to its end."""
+    def start_command(self, *arguments, host=None, hook=None):
         process = Process(arguments, self.folder / f"command-{len(self.processes)}.log", host=host, hook=hook)
         self.processes.append(process)
+        return process
+
+    def command(self, *arguments, host=None, hook=None):
+        """Run any command to its end."""
+        process = self.start_command(*arguments, host=host, hook=hook)
         process.wait()
         return process
 

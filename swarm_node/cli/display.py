@@ -100,7 +100,8 @@ def block_map(status: Fields) -> RenderableType:
         row += (f"{peer['tokens']:,}", f"{peer['tokens_per_second']:,.0f}", peer["link"], peer["device"], note)  # type: ignore[assignment]
         table.add_row(*(Text(printable(cell)) for cell in row))
     slowest = min(stages, key=lambda stage: stage["tokens_per_second"])
-    notes = [f"Blocks {_blocks(s['blocks'])} have no host." for s in stages if not s["replicas"]]
+    bare = [stage for stage in stages if not stage["replicas"]]
+    notes = [f"Blocks {_blocks(s['blocks'])} have no host{', and are skipped' * s['skipped']}." for s in bare]
     if status["state"] == "finished":
         notes = []
     elif not notes and len(stages) > 1:

@@ -14,7 +14,7 @@ from swarm_node.cli import options
 from swarm_node.cli.process import run_node
 from swarm_node.dashboard.endpoint import Endpoint
 from swarm_node.errors import UserError
-from swarm_node.settings import NodeSettings, Resources
+from swarm_node.settings import NodeSettings, Parallel, Resources
 
 if TYPE_CHECKING:
     from swarm_node.node.status import Status
@@ -26,7 +26,10 @@ def peer(
     context: typer.Context,
     join: options.MaybeJoin = None,
     folder: options.Dir = options.PEER_DIR,
-    device: options.Device = None,
+    device: options.Devices = None,
+    parallel: Annotated[
+        Parallel | None, Option(case_sensitive=False, help="How several devices share the work. By default data.")
+    ] = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help="Cap the device's memory, such as 8GB.")] = None,
     ram: Annotated[str | None, Option(metavar="SIZE", help="Cap the RAM.")] = None,
     disk: Annotated[str | None, Option(metavar="SIZE", help="Cap the disk.")] = None,
@@ -52,6 +55,7 @@ def peer(
     )
     resources = Resources(
         device=device,
+        parallel=parallel,
         threads=threads,
         memory=options.size(memory, "--memory"),
         ram=options.size(ram, "--ram"),

@@ -27,6 +27,9 @@ Name = Annotated[str, Option(help="Shown to the swarm, and in the model card.", 
 Upnp = Annotated[bool, Option("--upnp", help="Ask the router to forward the port (UPnP, NAT-PMP).")]
 Upload = Annotated[str | None, Option(metavar="RATE", help="Cap the upload, such as 2MB or 20Mbit, a second.")]
 Device = Annotated[str | None, Option(metavar="DEV", help="cpu, cuda or cuda:N. By default the freest card.")]
+Devices = Annotated[
+    str | None, Option(metavar="DEV", help="cpu, cuda, cuda:N, or several: cuda:0,cuda:1. By default the freest card.")
+]
 Dashboard = Annotated[str | None, Option(metavar="[HOST:]PORT", help="Serve a live page, on loopback unless HOST.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 

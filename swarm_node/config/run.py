@@ -8,6 +8,8 @@ from pydantic import Field, NonNegativeInt
 from swarm_node.blobs import Blob
 from swarm_node.config.schema import RunConfig, Section
 
+REVERSIBLE = "reversible"  # the one model_type that is our own
+
 # A bare name, so that a run cannot point at a path on a volunteer's machine.
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,120}$")]
 
@@ -52,6 +54,10 @@ class ModelSpec(Section):
     tied: list[tuple[str, str]] = Field([], description="Pairs of weights that the pretrained files store once.")
     dropout: bool = False
 
+    @property
+    def reversible(self) -> bool:
+        return self.config.get("model_type") == REVERSIBLE
+
 
 class Shard(Section):
     blob: Blob
@@ -77,3 +83,13 @@ class Run(Section):
     @property
     def boundaries(self) -> list[int]:
         return [0, *(stage.blocks[1] for stage in self.model.stages)]
+
+    @property
+    def boundary_shape(self) -> tuple[int, int, int]:
+        """Of a microbatch's hidden states."""
+        return self.config.training.microbatch_size, self.config.data.sequence_length, self.model.width
+
+    @property
+    def droppable(self) -> range:
+        """The stages that a microbatch may skip."""
+        return range(1, len(self.model.stages) - 1) if self.config.training.layer_drop else range(0)

@@ -53,6 +53,10 @@ class TrainingConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     in_flight: int | None = Field(None, ge=1, le=64, description="By default set from the measured round trip.")
     predict_weights: bool = True
+    z_loss: float = Field(0.0, ge=0, description="The weight of the output logits' z-loss.")
+    balance_loss: float = Field(0.01, ge=0, description="The weight of each expert layer's load-balancing loss.")
+    router_z_loss: float = Field(0.001, ge=0)
+    layer_drop: float = Field(0.0, ge=0, lt=1, description="The chance that a microbatch skips a middle stage.")
     min_peers: int = Field(1, ge=1)
 
 
@@ -67,6 +71,7 @@ class DilocoConfig(Section):
 class CompressionConfig(Section):
     activations: TensorCodec = "uint8"
     gradients: TensorCodec = "uint8"
+    returned_activations: TensorCodec = Field("uint16", description="Only a reversible model sends them.")
     deltas: DeltaCodec = "uint8"
 
 

@@ -18,6 +18,9 @@ _TAGS = {
     "tokens_per_second": "swarm/tokens_per_second",
     "peers": "swarm/peers",
     "round": "swarm/round",
+    "reconstruction_error": "model/reconstruction_error",
+    "least_expert_load": "model/least_expert_load",
+    "most_expert_load": "model/most_expert_load",
 }
 
 
@@ -34,6 +37,9 @@ class Sample(BaseModel):
     validation_round: int | None
     tokens_per_second: float
     peers: int
+    reconstruction_error: float | None = None
+    least_expert_load: float | None = None
+    most_expert_load: float | None = None
 
     @classmethod
     def of(cls, status: Status, now: float) -> "Sample":

@@ -20,6 +20,9 @@ _OF_RUN = (
     ("validation_loss", "validation_loss", "Validation loss, in nats a token."),
     ("tokens_per_second", "tokens_per_second", "The swarm's speed."),
     ("remaining_seconds", "seconds_left", "Time to the end at this speed."),
+    ("reconstruction_error", "reconstruction_error", "Relative error of a reversible span's rebuilt inputs."),
+    ("least_expert_load", "least_expert_load", "The idlest expert's tokens, over an even share."),
+    ("most_expert_load", "most_expert_load", "The busiest expert's tokens, over an even share."),
 )
 _OF_PEER = (
     (GaugeMetricFamily, "tokens", "tokens", "Tokens accepted into commits."),

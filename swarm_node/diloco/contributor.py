@@ -22,8 +22,11 @@ log = logging.getLogger(__name__)
 
 
 class Trainable(Protocol):
-    tokens: int
-    steps: int
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def steps(self) -> int: ...
 
     async def snapshot(self) -> tuple[np.ndarray, int, int]:
         """A copy of the weights, with the tokens and steps so far."""

@@ -25,7 +25,7 @@ from swarm_node.diloco.messages import (
 from swarm_node.errors import BadData
 from swarm_node.net.rpc import Caller, Refused
 from swarm_node.roster.heartbeat import Holding
-from swarm_node.store.commit import Commit, Tip, genesis
+from swarm_node.store.commit import Commit, Tip, child, genesis
 from swarm_node.store.state import write_state
 from swarm_node.transfer import Unavailable
 
@@ -154,6 +154,12 @@ class Keeper:
             return True
         if own and self.held and self._is_my_turn(self.held.tip):
             await self._lead(own, self.held)
+            return True
+        if self.held and (first := view.best[0]) and rules.is_carried_along(view, self.stage, self.held.tip):
+            # Every holder writes the same bytes, so this needs no leader.
+            unchanged = child(self.held, first.anchor, self.held.header.state, [], {}, [], {})
+            await asyncio.to_thread(self._context.store.add, unchanged)
+            await self._adopt(unchanged)
             return True
         return False
 

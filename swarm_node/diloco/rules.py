@@ -59,6 +59,12 @@ def close_after(view: View, stage: int, mine: Tip) -> float | None:
     return 0 if first.anchor.parent in (mine.anchor.hash, mine.anchor.parent) else FAR_ANCHOR_SECONDS
 
 
+def is_carried_along(view: View, stage: int, mine: Tip) -> bool:
+    """Whether a stage that is being skipped is due a commit, which it has no replica to lead."""
+    due = stage in view.gaps and not view.replicas(stage) and view.best[stage] == mine
+    return due and close_after(view, stage, mine) is not None
+
+
 def _round_is_full(view: View, first: Tip) -> bool:
     config = view.run.config
     size, pending = config.diloco.tokens_per_round, sum(view.pending.values())
@@ -73,7 +79,8 @@ def _round_is_full(view: View, first: Tip) -> bool:
         return False
     step_tokens = config.microbatch_tokens * config.training.microbatches_per_step
     enough = max(size, config.diloco.min_steps * step_tokens * max(len(view.replicas(s)) for s in view.stages))
-    if pending < 4 * enough and any(_median_steps(view, stage) < config.diloco.min_steps for stage in view.stages):
+    steps = min(_median_steps(view, stage) for stage in view.stages if stage not in view.gaps)
+    if pending < 4 * enough and steps < config.diloco.min_steps:
         return False
     return pending >= 2 * enough or _has_second_copies(view)
 

@@ -55,7 +55,7 @@ def balance(costs: list[float], stages: int) -> list[tuple[int, int]]:
     return list(pairwise(best[len(costs)][2]))
 
 
-def kept_bytes(model: Model, anatomy: Anatomy, config: RunConfig, dropout: bool) -> dict[str, list[int]]:
+def kept_bytes(model: Model, anatomy: Anatomy, width: int, config: RunConfig, dropout: bool) -> dict[str, list[int]]:
     """For each kind of device and precision, what each block keeps of a microbatch for the backward pass."""
     blocks = model.get_submodule(anatomy.blocks)
     kinds = [tuple((name, parameter.shape) for name, parameter in block.named_parameters()) for block in blocks]
@@ -65,18 +65,22 @@ def kept_bytes(model: Model, anatomy: Anatomy, config: RunConfig, dropout: bool)
         # Dropout costs a GPU next to nothing, and makes a CPU keep every attention matrix.
         by_dropout = {}
         for drop in {False, dropout}:
-            sizes = {kind: _kept(model, anatomy, kinds.index(kind), config, precision, drop) for kind in set(kinds)}
+            sizes = {
+                kind: _kept(model, anatomy, width, kinds.index(kind), config, precision, drop) for kind in set(kinds)
+            }
             by_dropout[drop] = [sizes[kind] for kind in kinds]
         kept[activation_key("cpu", precision)] = by_dropout[dropout]
         kept[activation_key("cuda", precision)] = by_dropout[False]
     return kept
 
 
-def _kept(model: Model, anatomy: Anatomy, index: int, config: RunConfig, precision: Precision, dropout: bool) -> int:
+def _kept(
+    model: Model, anatomy: Anatomy, width: int, index: int, config: RunConfig, precision: Precision, dropout: bool
+) -> int:
     fake_log = logging.getLogger("torch._subclasses.fake_tensor")
     disabled, fake_log.disabled = fake_log.disabled, True
     try:
-        return _traced(model, anatomy, index, config, precision, dropout)
+        return _traced(model, anatomy, width, index, config, precision, dropout)
     except Exception as error:
         # Layers of experts do not run on fake tensors.
         log.debug("estimating the activations of block %d: %r", index, error)
@@ -85,12 +89,14 @@ def _kept(model: Model, anatomy: Anatomy, index: int, config: RunConfig, precisi
         fake_log.disabled = disabled
 
 
-def _traced(model: Model, anatomy: Anatomy, index: int, config: RunConfig, precision: Precision, dropout: bool) -> int:
+def _traced(
+    model: Model, anatomy: Anatomy, width: int, index: int, config: RunConfig, precision: Precision, dropout: bool
+) -> int:
     """Runs one block at full size on tensors with no memory, and adds up what autograd saves."""
     part = prune(make_skeleton(model.config), anatomy, index, index + 1)
     if lora := config.model.lora:
         add_adapters(part, lora, find_targets(part, anatomy, lora))
-    shape = (config.training.microbatch_size, config.data.sequence_length, model.config.hidden_size)
+    shape = (config.training.microbatch_size, config.data.sequence_length, width)
     saved: dict[int, Tensor] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -105,7 +111,7 @@ def _traced(model: Model, anatomy: Anatomy, index: int, config: RunConfig, preci
                 setattr(module, name, nn.Parameter(value, old.requires_grad))
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
-        stage = Stage(part, anatomy, (index, index + 1), shape[2], precision, dropout=dropout)
+        stage = Stage(part, anatomy, (index, index + 1), width, precision, dropout=dropout)
         (rest,) = stage.block_arguments(*shape[:2])
         with stage.autocast(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             stage.run_block(stage.blocks[0], rest, torch.empty(shape, requires_grad=True))

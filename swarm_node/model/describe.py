@@ -42,13 +42,14 @@ def outline_model(config: RunConfig, vocab_size: int, eos_token_id: int | None) 
         raise UserError(f"The model has {original.num_hidden_layers} blocks. Use at most {MAX_BLOCKS}.")
     values = settings.to_values(original)
     model = settings.build_skeleton(settings.build_config(values))
-    anatomy = probe_family(values, config.data.sequence_length)
+    anatomy, streams = probe_family(values, config.data.sequence_length)
+    width = streams * model.config.hidden_size
     dropout = section.dropout or settings.names_dropout(config)
     spec = ModelSpec(
         config=values,
-        width=model.config.hidden_size,
+        width=width,
         vocab_size=model.config.vocab_size,
-        stages=_cut(model, anatomy, config, dropout),
+        stages=_cut(model, anatomy, width, config, dropout),
         anatomy=anatomy,
         tied=list(settings.build_skeleton(original).all_tied_weights_keys.items()) if source else [],
         dropout=dropout,
@@ -56,11 +57,11 @@ def outline_model(config: RunConfig, vocab_size: int, eos_token_id: int | None) 
     return spec, source
 
 
-def _cut(model: Model, anatomy: Anatomy, config: RunConfig, dropout: bool) -> list[StageSpec]:
+def _cut(model: Model, anatomy: Anatomy, width: int, config: RunConfig, dropout: bool) -> list[StageSpec]:
     if lora := config.model.lora:
         add_adapters(model, lora, find_targets(model, anatomy, lora))
     flops = costs.block_flops(model, anatomy, config.data.sequence_length)
-    kept = costs.kept_bytes(model, anatomy, config, dropout)
+    kept = costs.kept_bytes(model, anatomy, width, config, dropout)
 
     before = tuple(name + "." for name in anatomy.before)
     tensors: dict[int, list[tuple[int, str, torch.Tensor]]] = defaultdict(list)

@@ -12,6 +12,8 @@ from swarm_node.errors import UserError
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+MAX_DEVICES = 16
+
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -45,6 +47,32 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
+def choose_devices(names: str | None) -> list[torch.device]:
+    """One device, or several of one kind with commas between them. `cpu,cpu` is two processes."""
+    if names is None or "," not in names:
+        return [choose_device(names)]
+    listed = [name.strip().lower() for name in names.split(",")]
+    if len(listed) > MAX_DEVICES:
+        raise UserError(f"--device lists {len(listed)} devices. Give at most {MAX_DEVICES}.")
+    if set(listed) != {"cpu"} and not all(name.startswith("cuda:") for name in listed):
+        raise UserError(f"'{names}' is not a list of devices. Give each card its number, as in cuda:0,cuda:1.")
+    devices = [choose_device(name) for name in listed]
+    if devices[0].type == "cuda" and len(set(devices)) < len(devices):
+        raise UserError(f"'{names}' lists a card twice. Give each once.")
+    return devices
+
+
+def limit_memory(device: torch.device, size: int | None) -> None:
+    """Makes a card refuse this process any allocation beyond `size`."""
+    if device.type == "cuda" and size:
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1, size / total), device)
+
+
+def memory_in_use(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
 def choose_precision(setting: str, device: torch.device) -> Precision:
     """The run's setting where the device can follow it. Peers may differ: weights and gradients are fp32 in all."""
     if setting == "fp32":
@@ -59,6 +87,12 @@ def choose_precision(setting: str, device: torch.device) -> Precision:
     if setting == "auto":
         return "bf16" if _cpu_is_fast_at_bf16() else "fp32"
     return "bf16" if setting == "bf16" else "fp32"
+
+
+def common_precision(setting: str, devices: list[torch.device]) -> Precision:
+    """What the oldest of several devices can follow."""
+    chosen = {choose_precision(setting, device) for device in set(devices)}
+    return "fp32" if "fp32" in chosen else "fp16" if "fp16" in chosen else "bf16"
 
 
 def _cpu_is_fast_at_bf16() -> bool:
@@ -78,7 +112,9 @@ def _cpu_field(*names: str) -> str:
     return next((value.strip() for key, _, value in fields if key.strip() in names), "")
 
 
-def device_name(device: torch.device) -> str:
+def device_name(device: torch.device, *others: torch.device) -> str:
+    if others:
+        return f"{1 + len(others)} x {device_name(device)}"
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return _cpu_field("model name") or f"{platform.machine()} CPU"

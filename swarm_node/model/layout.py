@@ -4,5 +4,6 @@ from swarm_node.config.run import Anatomy
 
 
 def is_block_matrix(anatomy: Anatomy, name: str, shape: list[int]) -> bool:
-    """Whether Muon may take a tensor: a matrix inside a block. Adapters are too thin to orthogonalise."""
-    return len(shape) == 2 and name.startswith(anatomy.blocks + ".") and ".lora_" not in name
+    """Whether Muon may take a tensor: a block's matrix, or its experts' stack. Adapters are too thin for it."""
+    is_matrix = len(shape) == 2 or (len(shape) == 3 and ".experts." in name)
+    return is_matrix and name.startswith(anatomy.blocks + ".") and ".lora_" not in name

@@ -1,6 +1,6 @@
 """Builds one stage of a run, allocating nothing of the others."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from swarm_node.errors import UserError
 from swarm_node.model.device import DTYPES
 from swarm_node.model.lora import add_adapters, seed_adapters, targets_of
 from swarm_node.model.pretrained import load_pretrained
+from swarm_node.model.routers import Routers, find_routers
 from swarm_node.model.seeding import materialise
 from swarm_node.model.skeleton import Model, make_config, make_skeleton, prune, trained_parameters
 from swarm_node.model.stage import Stage
@@ -33,10 +34,20 @@ def needed_files(run: Run, index: int, *, initial: bool) -> list[str]:
 
 
 def load_stage(
-    run: Run, index: int, device: torch.device, precision: Precision, files: Mapping[str, Path], *, initial: bool
+    run: Run,
+    index: int,
+    device: torch.device,
+    precision: Precision,
+    files: Mapping[str, Path],
+    *,
+    initial: bool,
+    shard: Callable[[Model], None] | None = None,
 ) -> Stage:
-    """Without `initial`, the trained weights may hold anything: the caller overwrites them."""
-    spec, lora = run.model, run.config.model.lora
+    """Without `initial`, the trained weights may hold anything: the caller overwrites them.
+
+    `shard` may cut the weights down before they go to the device.
+    """
+    spec, lora, training = run.model, run.config.model.lora, run.config.training
     model = load_base(run, index, files, DTYPES[precision] if lora else torch.float32, initial=initial)
     if lora:
         _keep_residual_stream_in_fp32(model)
@@ -45,8 +56,19 @@ def load_stage(
     elif _reads_pretrained(run, index, initial) and device.type == "cpu":
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()  # else backed by the file, and shared if it was tied
-    blocks = spec.stages[index].blocks
-    return Stage(model.to(device), spec.anatomy, blocks, spec.width, precision, dropout=spec.dropout)
+    if shard:
+        shard(model)
+    found = find_routers(model)
+    return Stage(
+        model.to(device),
+        spec.anatomy,
+        spec.stages[index].blocks,
+        spec.width,
+        precision,
+        dropout=spec.dropout,
+        z_loss=training.z_loss,
+        routers=Routers(found, model.config.num_experts_per_tok, training) if found else None,
+    )
 
 
 def load_base(run: Run, index: int, files: Mapping[str, Path], dtype: torch.dtype, *, initial: bool) -> Model:

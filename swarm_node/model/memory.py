@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision
 from swarm_node.model.layout import is_block_matrix
+from swarm_node.settings import Parallel
 
 # A snapshot and a residual in fp32, and the residual of a slice, which is at most half the stage. Commits are on disk.
 _HOST_BYTES_AN_ELEMENT = 4 + 4 + 2
@@ -30,7 +31,7 @@ def activation_key(device_type: str, precision: Precision) -> str:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Peak bytes beyond what the idle process holds. On a CPU both come out of the same memory."""
+    """Peak bytes beyond what the idle process holds, on each device and on the host. On a CPU they are one memory."""
 
     device: int
     host: int
@@ -39,6 +40,7 @@ class MemoryPlan:
 @dataclass(frozen=True)
 class _StageNeeds:
     trained: int
+    held: int  # of those, on one device
     weights: int  # with gradients and the frozen base
     optimizer: int
     largest_tensor: int
@@ -48,20 +50,32 @@ class _StageNeeds:
 
 
 class MemoryPlanner:
-    def __init__(self, run: Run, device_type: str, precision: Precision) -> None:
+    def __init__(
+        self, run: Run, device_type: str, precision: Precision, devices: int = 1, parallel: Parallel = "data"
+    ) -> None:
         self._run = run
         self._cuda = device_type == "cuda"
         self._half = precision != "fp32"
+        self._devices = devices
         self._stages = []
+        rows = run.config.training.microbatch_size
+        self._row_share = math.ceil(rows / devices) / rows if parallel == "data" else 1
         for stage in run.model.stages:
             sizes = [math.prod(shape) for _, shape in stage.layout]
-            weights, optimizer = 8 * sum(sizes) + (2 if self._half else 4) * stage.frozen, 8 * sum(sizes)
-            if run.config.training.optimizer == "muon":
-                matrices = (shape for name, shape in stage.layout if is_block_matrix(run.model.anatomy, name, shape))
-                optimizer -= 4 * sum(map(math.prod, matrices))
+            anatomy = run.model.anatomy
+            matrices = sum(math.prod(shape) for name, shape in stage.layout if is_block_matrix(anatomy, name, shape))
+            others = sum(sizes) - matrices
+            if parallel == "tensor":
+                matrices //= devices
+            held = matrices + others
+            weights = 8 * held + (2 if self._half else 4) * stage.frozen
+            optimizer = 8 * others + (4 if run.config.training.optimizer == "muon" else 8) * matrices
+            if parallel == "data":  # whole tensors are shared out, so the largest may outweigh an even share
+                optimizer = min(optimizer, max(optimizer // devices, 8 * max(sizes, default=0)))
             kept = stage.activations.get(activation_key(device_type, precision), (0, 0))
             blocks = stage.blocks[1] - stage.blocks[0]
-            self._stages.append(_StageNeeds(sum(sizes), weights, optimizer, max(sizes, default=0), blocks, *kept))
+            largest, ours = max(sizes, default=0), (int(size * self._row_share) for size in kept)
+            self._stages.append(_StageNeeds(sum(sizes), held, weights, optimizer, largest, blocks, *ours))
 
     def plan(self, lo: int, hi: int, in_flight: int, frugal: bool) -> MemoryPlan:
         """For stages `lo:hi`, with `in_flight` microbatches between their forward and their backward."""
@@ -72,15 +86,18 @@ class MemoryPlanner:
 
         device = sum(stage.weights + stage.optimizer for stage in stages)
         if not ends_model:
-            device += 8 * trained  # the two versions that microbatches in flight may hold
+            device += 8 * sum(stage.held for stage in stages)  # the two versions that microbatches in flight may hold
 
-        kept = sum(stage.blocks * hidden if frugal else stage.kept for stage in stages)
-        # A span that ends the model runs each backward straight after its forward; the others only queue.
-        device += kept * (1 if ends_model else in_flight) + 2 * hidden * in_flight
+        block = max(stage.kept_by_a_block for stage in stages)
+        if self._run.model.reversible and not ends_model:
+            device += block + 6 * hidden  # one block is undone at a time, and nothing waits on the device
+        else:
+            kept = sum(stage.blocks * hidden if frugal else stage.kept for stage in stages)
+            # A span that ends the model runs each backward straight after its forward; the others only queue.
+            device += kept * (1 if ends_model else in_flight) + 2 * hidden * in_flight
 
         # A gradient exists by itself before it is added to the sum; under autocast, in both types.
         gradient = (6 if self._half else 4) * max(stage.largest_tensor for stage in stages)
-        block = max(stage.kept_by_a_block for stage in stages)
         passing = gradient + block // 4 + (block if frugal else 0)
         device += max(passing, self._loss_bytes(frugal)) if ends_model else passing
 
@@ -88,10 +105,12 @@ class MemoryPlanner:
             device = int(device * _CUDA_SLACK) + _CUDA_WORKSPACE
         # After the averaging, the optimizers are copied to be saved, one stage at a time.
         briefly = max(_AVERAGING_BYTES_AN_ELEMENT * trained, *(stage.optimizer for stage in stages))
+        if self._devices > 1:  # each device's process takes a whole stage through the host, to load it or to change it
+            briefly = self._devices * max(briefly, *(8 * stage.trained for stage in stages))
         return MemoryPlan(device=device, host=_HOST_BYTES_AN_ELEMENT * trained + briefly)
 
     def _loss_bytes(self, frugal: bool) -> int:
-        model, tokens = self._run.model, self._run.config.microbatch_tokens
+        model, tokens = self._run.model, int(self._run.config.microbatch_tokens * self._row_share)
         chunk = min(tokens, loss_chunk_tokens(model.vocab_size)) if frugal else tokens
         logits = chunk * model.vocab_size
         head = 0 if self._run.config.model.lora else model.vocab_size * model.width

@@ -24,8 +24,8 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _MLP_WIDTH = re.compile(r"intermediate_size|ffn_dim$|ffn_hidden_size$|^n_inner$|^dff$")
 
 
-def probe_family(values: dict[str, Any], length: int) -> Anatomy:
-    """Refuses, by name, a family whose split is not the unsplit model."""
+def probe_family(values: dict[str, Any], length: int) -> tuple[Anatomy, int]:
+    """With the number of its residual streams. Refuses, by name, a family whose split is not the unsplit model."""
     family = values["model_type"]
     with building(), torch.enable_grad():
         model, tokens = _small_model(values, min(length, 8))
@@ -38,7 +38,7 @@ def probe_family(values: dict[str, Any], length: int) -> Anatomy:
                 f"The {family} family cannot be split into stages: {reason(error)}. "
                 "Choose another, such as llama, qwen3 or gpt2."
             ) from error
-    return anatomy
+    return anatomy, width // model.config.hidden_size
 
 
 def _shrunken(values: dict[str, Any], head: int | None) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from swarm_node.config.run import REVERSIBLE
 from swarm_node.config.schema import RunConfig
 from swarm_node.errors import UserError
 from swarm_node.model.skeleton import Model, is_unwanted, make_config, make_skeleton, sanitise
@@ -23,6 +24,7 @@ DEFAULT_MODEL = {
     "num_hidden_layers": 4,
     "num_attention_heads": 4,
 }
+_FAMILIES = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, REVERSIBLE}
 _ROTARY_KEYS = {"rope_theta", "rope_scaling", "partial_rotary_factor"}
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len")
 
@@ -38,10 +40,10 @@ def _suggest(word: str, choices: Iterable[str], otherwise: str) -> str:
 
 
 def _check_family(model_type: Any) -> None:
-    if not isinstance(model_type, str) or model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if not isinstance(model_type, str) or model_type not in _FAMILIES:
         advice = "Use a family such as llama, qwen3 or gpt2; models that bring their own code are not run."
         if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
-            advice = _suggest(str(model_type), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, advice)
+            advice = _suggest(str(model_type), _FAMILIES, advice)
         raise UserError(
             f"model_type '{model_type}' is not a causal language model in transformers {transformers.__version__}. "
             + advice
@@ -73,6 +75,8 @@ def from_scratch(config: RunConfig, vocab_size: int, eos_token_id: int | None) -
         if key not in known and not is_unwanted(key):
             advice = _suggest(key, known, f"See transformers' {type(default).__name__} for its keys.")
             raise UserError(f"model.config.{key} is not a setting of {family}. {advice}")
+    if "router_aux_loss_coef" in values:
+        raise UserError("model.config.router_aux_loss_coef has no effect here. Set training.balance_loss instead.")
     # A family's default token ids belong to its own tokenizer.
     tokens = {"vocab_size": vocab_size, "bos_token_id": eos_token_id, "eos_token_id": eos_token_id}
     values = {**tokens, "pad_token_id": None, **values}
@@ -129,6 +133,10 @@ def check_fit(model: PreTrainedConfig, config: RunConfig, vocab_size: int) -> No
             f"model.stages is {config.model.stages}, but the model has only {blocks} blocks. "
             f"Set it to {blocks} or fewer."
         )
+    if config.training.layer_drop and config.model.stages < 3:
+        raise UserError("training.layer_drop skips middle stages, and there are none. Set model.stages to 3 or more.")
+    if model.model_type == REVERSIBLE and model.attention_dropout:
+        raise UserError("A reversible block cannot be undone after dropout. Remove model.config.attention_dropout.")
     if model.vocab_size < vocab_size:
         raise UserError(
             f"The tokenizer has {vocab_size} tokens, but the model only {model.vocab_size}. "

@@ -8,7 +8,7 @@ the input's shape only, so they are recorded once.
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from swarm_node.config.schema import Precision
 from swarm_node.model.device import DTYPES
 from swarm_node.model.layout import is_block_matrix
 from swarm_node.model.memory import loss_chunk_tokens
+from swarm_node.model.routers import Routers
 from swarm_node.model.skeleton import Model, StandIn, trained_parameters
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -57,12 +58,15 @@ class Stage:
         precision: Precision,
         *,
         dropout: bool = False,
+        z_loss: float = 0,
+        routers: Routers | None = None,
     ) -> None:
         named = trained_parameters(model)
         self.names = list(named)
         self.trainable: list[nn.Parameter] = list(named.values())
         self.block_matrices = [is_block_matrix(anatomy, name, list(value.shape)) for name, value in named.items()]
         self.frugal = False
+        self.routers = routers
         self.device = next(model.parameters()).device
 
         slots = model.get_submodule(anatomy.blocks)
@@ -84,6 +88,7 @@ class Stage:
         self._block_outputs = anatomy.block_outputs
         self._dtype = DTYPES[precision]
         self._dropout = dropout
+        self._z_loss = z_loss
         self._recorded: dict[tuple[int, int], list[Arguments]] = {}
         self._zero = torch.zeros((), device=self.device)
         self._one_token = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
@@ -92,7 +97,7 @@ class Stage:
         # Two short cuts through the model's forward, which a few families cannot take.
         self._needs_masks = self._needs_all_tokens = False
         if self.first or self.last:
-            self._needs_masks = self._fails(self._embed, self._one_token)
+            self._needs_masks = self._fails(self.embed, self._one_token)
         if self.last:
             self._needs_all_tokens = self._fails(self._logits, self._zero.new_zeros(2, 1, width))
         self.train()
@@ -103,14 +108,20 @@ class Stage:
         for module in [*self.blocks, *dropouts]:
             module.train(mode and self._dropout)
 
-    def __call__(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
-        """Tokens [B, T] or hidden states [B, T, width] in; hidden states out, or from the last stage the mean loss."""
+    def __call__(
+        self, inputs: Tensor, targets: Tensor | None = None, router_losses: list[Tensor] | None = None
+    ) -> Tensor:
+        """Tokens [B, T] or hidden states [B, T, width] in; hidden states out, or from the last stage the mean loss.
+
+        Layers of experts add their auxiliary losses to `router_losses`, if it is given.
+        """
         if self.last and targets is None:
             raise ValueError("the last stage needs targets")
         arguments = self.block_arguments(inputs.shape[0], inputs.shape[1])
         frugal = self.frugal and torch.is_grad_enabled()
-        with self.autocast():
-            hidden = self._embed(inputs) if self.first else inputs
+        watched = self.routers.adding_losses(router_losses) if self.routers and router_losses is not None else None
+        with watched or nullcontext(), self.autocast():
+            hidden = self.embed(inputs) if self.first else inputs
             for block, rest in zip(self.blocks, arguments, strict=True):
                 if frugal:
                     hidden = self._recomputed(partial(self.run_block, block, rest), hidden)
@@ -154,7 +165,7 @@ class Stage:
             self._drive(self._one_token.expand(batch, length).contiguous(), note, masks=True)
         return recorded
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor) -> Tensor:
         found: list[Tensor] = []
 
         def take(index: int, hidden: Tensor, rest: Arguments) -> Tensor:
@@ -170,7 +181,13 @@ class Stage:
         return self._drive(tokens, lambda *_: hidden, masks=self._needs_masks).logits.reshape(len(hidden), -1)
 
     def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(self._logits(hidden).float(), targets, reduction="sum")
+        logits = self._logits(hidden).float()
+        if not self._z_loss:
+            return functional.cross_entropy(logits, targets, reduction="sum")
+        normalisers = logits.logsumexp(1)
+        penalty = self._z_loss * normalisers.square().sum()
+        # The penalty gives its gradient only, so that losses compare between runs with and without it.
+        return (normalisers - logits.gather(1, targets[:, None])[:, 0]).sum() + (penalty - penalty.detach())
 
     def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         size = loss_chunk_tokens(self._model.config.vocab_size)

@@ -8,10 +8,11 @@ import torch
 
 from swarm_node.config.run import Run
 from swarm_node.errors import UserError
-from swarm_node.model.device import choose_precision, free_memory
+from swarm_node.model.device import common_precision, free_memory
 from swarm_node.model.memory import MemoryPlanner
 from swarm_node.placement import Span
 from swarm_node.settings import Resources
+from swarm_node.team.crew import Crew
 from swarm_node.text import size_text
 
 MAX_IN_FLIGHT = 16
@@ -29,13 +30,16 @@ class Load:
 
 
 class Capacity:
-    def __init__(self, run: Run, resources: Resources, device: torch.device, folder: Path) -> None:
-        self.device = device
-        self.precision = choose_precision(run.config.training.precision, device)
+    def __init__(self, run: Run, resources: Resources, devices: list[torch.device], folder: Path) -> None:
+        self.devices = devices
+        self.crew = Crew.of(run, resources, devices) if len(devices) > 1 else None
+        self.precision = common_precision(run.config.training.precision, devices)
         self._run = run
         self._resources = resources
-        self._planner = MemoryPlanner(run, device.type, self.precision)
-        self._memory = _limit(resources.memory, free_memory(device))
+        self._lightest = False
+        parallel = self.crew.parallel if self.crew else "data"
+        self._planner = MemoryPlanner(run, devices[0].type, self.precision, len(devices), parallel)
+        self._memory = _limit(resources.memory, min(map(free_memory, devices)))
         self._ram = _limit(resources.ram, free_memory(torch.device("cpu")))
         ours = sum(path.stat().st_size for path in folder.glob("blobs/*"))
         self._disk = _limit(resources.disk, shutil.disk_usage(folder).free + ours)
@@ -63,8 +67,8 @@ class Capacity:
 
     def _problem(self, span: Span, load: Load) -> str | None:
         plan, stages = self._planner.plan(*span, load.in_flight, load.frugal), self._run.model.stages
-        on_cpu = self.device.type == "cpu"
-        memory, ram = (plan.device + plan.host,) * 2 if on_cpu else (plan.device, plan.host)
+        on_cpu = self.devices[0].type == "cpu"
+        memory, ram = (len(self.devices) * plan.device + plan.host,) * 2 if on_cpu else (plan.device, plan.host)
         backup = max((stage.size for stage in stages[: span[0]] + stages[span[1] :]), default=0) // 2
         disk = _DISK_BYTES_AN_ELEMENT * (sum(stage.size for stage in stages[span[0] : span[1]]) + backup)
         for what, flag, need, have in (
@@ -104,9 +108,16 @@ class Capacity:
 
     def load_for(self, span: Span) -> Load:
         """Recomputation costs a third more time, so it is used only when the span does not fit without."""
+        if self._lightest:
+            return Load(_FEWEST_IN_FLIGHT, True)
         most = max(MAX_IN_FLIGHT, self._run.config.training.in_flight or 0)
         loads = [Load(n, frugal) for frugal in (False, True) for n in range(most, _FEWEST_IN_FLIGHT - 1, -1)]
         return next((load for load in loads if self._problem(span, load) is None), Load(1, True))
+
+    def lighten(self) -> bool:
+        """Whether a lighter load is left to try. One device tries those as it goes, but several must start again."""
+        untried, self._lightest = not self._lightest, self.crew is not None
+        return self._lightest and untried
 
     def rule_out(self, span: Span) -> None:
         """The plan was wrong, or another program took the memory. This overrides --blocks."""

@@ -5,20 +5,23 @@ import logging
 
 from swarm_node import aio
 from swarm_node.diloco.keeper import Keeper
-from swarm_node.model.load import load_stage, needed_files
+from swarm_node.model.load import needed_files
 from swarm_node.node.capacity import Capacity
 from swarm_node.node.member import Member
+from swarm_node.pipeline.engine import Engine, Job, OneDevice, Passes
 from swarm_node.pipeline.feeder import Feeder
 from swarm_node.pipeline.meter import Meter
 from swarm_node.pipeline.reader import Library, Reader
-from swarm_node.pipeline.span import Span
 from swarm_node.pipeline.worker import Worker
 from swarm_node.replica.compute import Compute, OutOfMemory, Priority
-from swarm_node.replica.replica import Replica
+from swarm_node.replica.handle import Handle
+from swarm_node.roster.heartbeat import Gauges
+from swarm_node.team.team import Team
 from swarm_node.transfer import Unavailable
 
 log = logging.getLogger(__name__)
 
+_WATCH_SECONDS = 1
 _SAVE_SECONDS = 30
 _SAVE_SHARE = 0.01  # of the time, at most
 
@@ -35,6 +38,7 @@ class Hosting:
     ) -> None:
         self.span = span
         self.worker: Worker | None = None
+        self.gauges = Gauges()
         self.reader = Reader(member.board, library)
         self._member = member
         self._board = member.board
@@ -43,36 +47,46 @@ class Hosting:
         self._library = library
         self._meter = meter
         self._keepers = member.keepers[span[0] : span[1]]
-        self._replicas: list[Replica] = []
+        self._engine: Engine | None = None
+        self._replicas: list[Handle] = []
         self._tasks = aio.Tasks()
         self._shrunk_at = -1.0
 
     async def run(self) -> None:
         """Until cancelled. Raises `OutOfMemory` if even the lightest load does not fit."""
+        capacity = self._capacity
+        load = capacity.load_for(self.span)
+        job = Job(self._member.run, self.span, capacity.precision, load.frugal)
+        engine: Engine = Team(job, capacity.crew) if capacity.crew else OneDevice(job, capacity.devices[0])
+        self._engine = engine
         try:
-            await self._load()
+            await self._load(engine)
+            self._serve(job, engine.passes, load.in_flight)
             self._tasks.spawn(self._keep_optimizers_saved())
+            self._tasks.spawn(self._keep_watch(engine))
             await self._tasks.failure()
+        except Exception:
+            engine.check()  # the cause, if it has one, and not what followed from it
+            raise
         finally:
             if self.worker:
                 self.worker.closed = True
+            engine.close()
             await self._tasks.close()
             for keeper in self._keepers:
                 keeper.detach()
-            self.worker, self._replicas = None, []
+            self.worker, self._engine, self._replicas = None, None, []
 
-    async def _load(self) -> None:
-        capacity, run = self._capacity, self._member.run
-        load = capacity.load_for(self.span)
+    async def _load(self, engine: Engine) -> None:
         fresh = [keeper.held is None and self._board.view.highest_round == 0 for keeper in self._keepers]
         for keeper, initial in zip(self._keepers, fresh, strict=True):
-            self._replicas.append(replica := await self._load_stage(keeper.stage, initial))
-            replica.stage.frugal = load.frugal
+            self._replicas.append(replica := await self._load_stage(engine, keeper.stage, initial))
             if initial:
                 await keeper.begin(replica)
-        span = Span(run, self.span[0], self._replicas, capacity.device, capacity.precision)
-        self.worker = Worker(span, self._board, self._member.rpc, self._compute, self._meter, self)
-        self.worker.capacity = load.in_flight
+
+    def _serve(self, job: Job, passes: Passes, in_flight: int) -> None:
+        self.worker = Worker(job, passes, self._board, self._member.rpc, self._compute, self._meter, self)
+        self.worker.capacity = in_flight
         for keeper, replica in zip(self._keepers, self._replicas, strict=True):
             keeper.attach(replica, self.reader.positions if keeper.stage == 0 else dict)
         if self.span[0] == 0:
@@ -80,8 +94,8 @@ class Hosting:
             feeder = Feeder(self._board, self.worker, self.reader, self._library, self._meter, lambda: first.serving)
             self._tasks.spawn(feeder.run())
 
-    async def _load_stage(self, index: int, initial: bool) -> Replica:
-        run, capacity = self._member.run, self._capacity
+    async def _load_stage(self, engine: Engine, index: int, initial: bool) -> Handle:
+        run = self._member.run
         blobs = {name: run.model.files[name] for name in needed_files(run, index, initial=initial)}
         for name, blob in blobs.items():
             while not await asyncio.to_thread(self._library.files.verify, blob):
@@ -90,20 +104,23 @@ class Hosting:
                 except (Unavailable, OSError) as error:
                     log.info("Waiting for the pretrained weights in %s: %s.", name, error)
                     await asyncio.sleep(10)
+        files = {name: self._library.files.path(blob) for name, blob in blobs.items()}
+        optimizer = self._member.link.folder.optimizer(index)
+        weights = await self._compute.run(Priority.FORWARD, lambda: engine.load(index, files, initial, optimizer))
+        return Handle(weights, self._compute)
 
-        def build() -> Replica:
-            files = {name: self._library.files.path(blob) for name, blob in blobs.items()}
-            stage = load_stage(run, index, capacity.device, capacity.precision, files, initial=initial)
-            versioned = self.span[1] < len(run.model.stages)
-            replica = Replica(stage, run.config.training, capacity.precision, self._compute, versioned)
-            replica.load_optimizer(self._member.link.folder.optimizer(index))
-            return replica
-
-        return await self._compute.run(Priority.FORWARD, build)
+    async def _keep_watch(self, engine: Engine) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            engine.check()
+            self.gauges = await self._compute.run(Priority.OUTER, engine.passes.gauges)
 
     @property
     def steps(self) -> int:
         return self._replicas[-1].steps if self._replicas else 0
+
+    def memory_in_use(self) -> int | None:
+        return self._engine.memory_in_use() if self._engine else None
 
     async def save_optimizers(self) -> None:
         for keeper, replica in zip(self._keepers, self._replicas, strict=False):
@@ -148,19 +165,15 @@ class Hosting:
     def ran_out_of_memory(self) -> None:
         """Fewer in flight, then recomputation, then one at a time; after that the span has to shrink."""
         worker = self.worker
-        if worker is None or aio.now() - self._shrunk_at < 1:  # those in flight fail together
+        if not (worker and self._engine) or aio.now() - self._shrunk_at < 1:  # those in flight fail together
             return
         self._shrunk_at = aio.now()
-        frugal = self._replicas[0].stage.frugal
-        if min(worker.capacity, worker.in_flight) > 2 and not worker.span.ends_model:
+        if min(worker.capacity, worker.in_flight) > 2 and not worker.ends_model:
             worker.capacity = max(2, min(worker.capacity, worker.in_flight) // 2)
-        elif not frugal:
-            for replica in self._replicas:
-                replica.stage.frugal = True
-        elif worker.capacity > 1 and not worker.span.ends_model:
+        elif not self._engine.become_frugal():
+            if worker.capacity == 1 or worker.ends_model:
+                return self.crashed(OutOfMemory())
             worker.capacity = 1
-        else:
-            return self.crashed(OutOfMemory())
         log.warning("Out of memory; going on with a lighter load.")
 
     def crashed(self, error: Exception) -> None:

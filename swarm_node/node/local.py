@@ -112,7 +112,7 @@ def run_local(
             _stop(workers)
         finally:
             _stop([seed])
-    return _summarise(folder, seed, workers, device)
+    return _summarise(folder, seed, workers, device and device.split(",")[0])
 
 
 def _follow(seed: _Child, workers: list[_Child], watch: Callable[[dict[str, Any]], None]) -> None:

@@ -6,12 +6,12 @@ import gc
 import logging
 from collections.abc import Callable
 
-import psutil
 import torch
 
 from swarm_node import aio, placement
 from swarm_node.diloco.keeper import Keeper
-from swarm_node.model.device import choose_device, device_name, measure_speed
+from swarm_node.errors import UserError
+from swarm_node.model.device import choose_devices, device_name, limit_memory, measure_speed, memory_in_use
 from swarm_node.net.rpc import Caller
 from swarm_node.node.capacity import Capacity
 from swarm_node.node.hosting import Hosting
@@ -20,10 +20,11 @@ from swarm_node.node.member import Member, find_run
 from swarm_node.node.status import Status, volunteers
 from swarm_node.pipeline.messages import MICROBATCH, Microbatch, Outcome
 from swarm_node.pipeline.meter import Meter
+from swarm_node.pipeline.payloads import Payloads
 from swarm_node.pipeline.reader import Library, reading_order
-from swarm_node.pipeline.worker import BUSY, microbatch_bytes
+from swarm_node.pipeline.worker import BUSY
 from swarm_node.replica.compute import Compute, OutOfMemory
-from swarm_node.roster.heartbeat import Report
+from swarm_node.roster.heartbeat import Gauges, Report
 from swarm_node.settings import NodeSettings, Resources
 from swarm_node.store.folder import Folder
 from swarm_node.text import printable
@@ -47,10 +48,10 @@ async def run_peer(settings: NodeSettings, resources: Resources, stop: asyncio.E
     """Returns when the run is finished, or soon after `stop` is set."""
     if resources.threads:
         torch.set_num_threads(resources.threads)
-    device, folder = choose_device(resources.device), Folder(settings.folder)
-    if device.type == "cuda" and resources.memory:
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1, resources.memory / total), device)
+    devices, folder = choose_devices(resources.device), Folder(settings.folder)
+    if resources.parallel and len(devices) == 1:
+        raise UserError("--parallel needs several devices. List them, as in --device cuda:0,cuda:1.")
+    limit_memory(devices[0], resources.memory)
     async with contextlib.AsyncExitStack() as stack:
 
         async def enter() -> Peer:
@@ -59,9 +60,9 @@ async def run_peer(settings: NodeSettings, resources: Resources, stop: asyncio.E
             stack.enter_context(folder.locked())
             link = await stack.enter_async_context(open_link(settings, folder))
             charter, entries = await find_run(link, settings)
-            capacity = Capacity(charter.run, resources, device, folder.path)
+            capacity = Capacity(charter.run, resources, devices, folder.path)
             member = await stack.enter_async_context(Member.enter(link, charter, entries, settings.name, seed=False))
-            log.info("Joined %s with %s.", printable(charter.run.config.name), device_name(device))
+            log.info("Joined %s with %s.", printable(charter.run.config.name), device_name(*devices))
             return Peer(member, capacity, watch)
 
         if peer := await aio.unless(stop, enter()):
@@ -75,19 +76,21 @@ class Peer:
         self._capacity = capacity
         self._watch = watch
         self._costs = [stage.cost for stage in member.run.model.stages]
-        self._compute = Compute(capacity.device)
+        # Several devices each have a process, and this one only waits for them.
+        self._compute = Compute(torch.device("cpu") if capacity.crew else capacity.devices[0])
         self._library = Library(member.board, member.transfer, member.files, capacity.cache_bytes)
         self._meter = Meter()
         self._hosting: Hosting | None = None
-        self._device_name = device_name(capacity.device)[:100]
+        self._device_name = device_name(*capacity.devices)[:100]
         self._finished: Status | None = None
-        member.rpc.serve(MICROBATCH, self._on_microbatch, microbatch_bytes(member.run))
+        member.rpc.serve(MICROBATCH, self._on_microbatch, Payloads(member.run).request_bytes)
 
     async def run(self, stop: asyncio.Event) -> None:
         tasks = self._member.tasks
         try:
-            peak = await asyncio.to_thread(measure_speed, self._capacity.device, self._capacity.precision)
-            self._board.update(speed=peak * _MODEL_SHARE_OF_PEAK)
+            devices = self._capacity.devices
+            peak = await asyncio.to_thread(measure_speed, devices[0], self._capacity.precision)
+            self._board.update(speed=len(devices) * peak * _MODEL_SHARE_OF_PEAK)
             tasks.spawn(self._keep_reporting())
             tasks.spawn(self._keep_stocked())
             hosting = tasks.spawn(self._keep_hosting())
@@ -150,9 +153,12 @@ class Peer:
             try:
                 span = await aio.first(self._await_move(self._hosting), self._hosting.run())
             except OutOfMemory:
-                log.warning("Out of memory even at the lightest load; looking for a shorter span.")
-                self._capacity.rule_out(self._hosting.span)
-                span = None
+                if self._capacity.lighten():
+                    log.warning("Out of memory; loading again with a lighter load.")
+                else:
+                    log.warning("Out of memory even at the lightest load; looking for a shorter span.")
+                    self._capacity.rule_out(self._hosting.span)
+                    span = None
             self._hosting = None
             gc.collect()
             torch.cuda.empty_cache()
@@ -217,8 +223,6 @@ class Peer:
 
     def _report(self) -> None:
         member, meter, hosting = self._member, self._meter, self._hosting
-        device = self._capacity.device
-        memory = torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
         credits = [keeper.held.header.credits.get(self._board.me, 0) for keeper in member.keepers if keeper.held]
         report = Report(
             device=self._device_name,
@@ -226,12 +230,13 @@ class Peer:
             accepted=max([self._board.own.report.accepted, *credits]),
             loss=meter.loss,
             validation=meter.validation,
-            memory=memory,
+            memory=(hosting and hosting.memory_in_use()) or memory_in_use(self._compute.device),
             bytes_sent=member.rpc.bytes_sent.total(),
             bytes_received=member.rpc.bytes_received,
             discarded=max(keeper.discarded for keeper in member.keepers),
             duplicates=meter.duplicates,
             idle=self._why_idle()[:300],
+            gauges=hosting.gauges if hosting else Gauges(),
         )
         worker = hosting.worker if hosting else None
         speed = worker.speed if worker and worker.speed else self._board.own.speed

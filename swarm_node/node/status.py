@@ -27,6 +27,7 @@ class StageStatus(BaseModel):
     replicas: list[ReplicaStatus]
     tokens_per_second: float  # that its hosts could compute
     copies: int  # of its newest commit, seeds and backups included
+    skipped: bool = False
 
 
 class PeerStatus(BaseModel):
@@ -75,6 +76,9 @@ class Status(BaseModel):
     contributors: list[Contributor]
     checkpoints: list[int]  # rounds that this node keeps
     warnings: list[str] = []
+    reconstruction_error: float | None = None
+    least_expert_load: float | None = None
+    most_expert_load: float | None = None
 
 
 def volunteers(view: View) -> dict[str, placement.Volunteer]:
@@ -128,7 +132,14 @@ def describe(
         seeds=[peer for peer, beat in view.beats.items() if beat.seed],
         contributors=[Contributor(peer=p, name=names.get(p) or short(p), tokens=n) for p, n in accepted.items()],
         checkpoints=checkpoints,
+        reconstruction_error=max(_gauge(view, "reconstruction_error"), default=None),
+        least_expert_load=min(_gauge(view, "least_expert_load"), default=None),
+        most_expert_load=max(_gauge(view, "most_expert_load"), default=None),
     )
+
+
+def _gauge(view: View, name: str) -> list[float]:
+    return [value for beat in view.beats.values() if (value := getattr(beat.report.gauges, name)) is not None]
 
 
 def _stage(view: View, stage: int, rate: float) -> StageStatus:
@@ -140,7 +151,9 @@ def _stage(view: View, stage: int, rate: float) -> StageStatus:
     ]
     copies = len(view.holders(stage, best)) if best else 0
     blocks = view.run.model.stages[stage].blocks
-    return StageStatus(blocks=blocks, replicas=replicas, tokens_per_second=rate, copies=copies)
+    return StageStatus(
+        blocks=blocks, replicas=replicas, tokens_per_second=rate, copies=copies, skipped=stage in view.gaps
+    )
 
 
 def _peer(view: View, peer: str, beat: Heartbeat, accepted: dict[str, int], recent: list[list[Commit]]) -> PeerStatus:

@@ -1,6 +1,7 @@
 """Where microbatches start: a host of the first stage draws rows and keeps the pipe full."""
 
 import asyncio
+import random
 import time
 from collections import deque
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from swarm_node import aio
+from swarm_node.pipeline import layer_drop
 from swarm_node.pipeline.messages import Microbatch
 from swarm_node.pipeline.meter import Meter
 from swarm_node.pipeline.reader import Library, Reader
@@ -39,6 +41,7 @@ class Feeder:
         self._config = board.run.config
         self._returned: deque[np.ndarray] = deque()
         self._under_way = 0
+        self._random = random.Random()
 
     async def run(self) -> None:
         tasks = aio.Tasks()
@@ -77,7 +80,8 @@ class Feeder:
 
     async def _train(self, rows: np.ndarray, commit: Commit) -> None:
         tokens = self._board.view.tokens + self._config.microbatch_tokens
-        request = Microbatch(stage=0, anchor=commit.tip.anchor, swarm_tokens=tokens)
+        skip = layer_drop.draw(self._board.run, self._random)
+        request = Microbatch(stage=0, anchor=commit.tip.anchor, swarm_tokens=tokens, skip=skip)
         try:
             if (await self._worker.process(request, rows[:, :-1], rows[:, 1:])).status != "done":
                 self._returned.append(rows)
@@ -97,7 +101,7 @@ class Feeder:
             view, commit = self._board.view, self._serving()
             if commit is None or commit.hash == done or not commit.tip.round or view.obstacle or not view.aligned:
                 continue
-            if min(view.replicas(0), default=None) != self._board.me:
+            if view.gaps or min(view.replicas(0), default=None) != self._board.me:
                 continue
             try:
                 rows = await self._library.rows(run.data.validation[0].blob) if rows is None else rows

@@ -1,80 +1,65 @@
 """The forward and backward passes of the stages that a peer hosts. Everything here runs on the compute thread."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from swarm_node.codecs import tensors
 from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision
+from swarm_node.pipeline.port import Port
 from swarm_node.replica.replica import Replica, Version
+from swarm_node.roster.heartbeat import Gauges
 
 _FP16_SCALE = 2.0**14
 _GROW_SCALE_AFTER = 500
 
 # Token ids for the first stage, and encoded activations for any other.
 Inputs = np.ndarray | memoryview
+# The encoded parts of a reply to the peer before. There are none if the inputs were tokens.
+Reply = list[Tensor]
 
 
 @dataclass
 class Flight:
     """A microbatch between its forward and its backward."""
 
-    pins: list[tuple[Replica, Version]]
-    inputs: Tensor | None
-    outputs: Tensor | None
+    pins: list[tuple[Replica, Version]] = field(default_factory=list)
+    inputs: Tensor | None = None
+    outputs: Tensor | None = None
+    router_losses: list[Tensor] = field(default_factory=list)
 
 
 class Span:
-    """Tensors that it returns are on the host, and are filled once the job's time has been taken."""
+    """A microbatch names the `stages` that it takes: it may enter after the first, and layer drop leaves some out."""
 
-    def __init__(self, run: Run, lo: int, replicas: list[Replica], device: torch.device, precision: Precision) -> None:
-        self.lo, self.hi = lo, lo + len(replicas)
+    def __init__(self, run: Run, replicas: dict[int, Replica], port: Port, precision: Precision) -> None:
         self.replicas = replicas
-        self.ends_model = self.hi == len(run.model.stages)
-        self.shape = (run.config.training.microbatch_size, run.config.data.sequence_length, run.model.width)
-        self.swarm_tokens = 0
+        self._port = port
         self._codecs = run.config.compression
         self._tokens = run.config.microbatch_tokens
-        self._device = device
         # Gradients travel unscaled, so each peer chooses its precision and its scale alone.
         self._scaled = precision == "fp16"
         self._scale = _FP16_SCALE if self._scaled else 1.0
         self._calm_steps = 0
 
-    def _upload(self, array: np.ndarray) -> Tensor:
-        if self._device.type == "cpu":
-            return torch.from_numpy(array.copy())
-        staged = torch.empty(
-            array.shape, dtype=torch.int64 if array.dtype == np.int64 else torch.uint8, pin_memory=True
-        )
-        staged.numpy()[...] = array
-        return staged.to(self._device, non_blocking=True)
-
-    def _download(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to("cpu", non_blocking=True)
-
-    def _decode(self, codec: str, data: memoryview) -> Tensor:
-        return tensors.decode(codec, self._upload(np.frombuffer(data, np.uint8)), self.shape)
-
-    def _start(self, entry: int, inputs: Inputs, targets: np.ndarray, train: bool) -> Flight:
-        flight = Flight([], None, None)
+    def _start(self, stages: Sequence[int], inputs: Inputs, targets: np.ndarray | None, train: bool) -> Flight:
+        flight = Flight()
         with self._abandoning(flight), torch.set_grad_enabled(train):
             if isinstance(inputs, np.ndarray):
-                hidden = self._upload(inputs)
+                hidden = flight.inputs = self._port.tokens(inputs)
             else:
-                hidden = flight.inputs = self._decode(self._codecs.activations, inputs).requires_grad_(train)
-            labels = self._upload(targets) if self.ends_model else None
-            for replica in self.replicas[entry - self.lo :]:
+                hidden = flight.inputs = self._port.decode(self._codecs.activations, inputs).requires_grad_(train)
+            labels = None if targets is None else self._port.tokens(targets)
+            for replica in (self.replicas[stage] for stage in stages):
                 flight.pins.append((replica, replica.pin()))
                 if not train:
                     replica.stage.train(False)
                 try:
-                    hidden = replica.stage(hidden, labels)
+                    hidden = replica.stage(hidden, labels, flight.router_losses if train else None)
                 finally:
                     if not train:
                         replica.stage.train()
@@ -92,44 +77,49 @@ class Span:
     def abandon(self, flight: Flight) -> None:
         for replica, version in flight.pins:
             replica.unpin(version)
-        flight.pins, flight.inputs, flight.outputs = [], None, None
+        flight.pins, flight.inputs, flight.outputs, flight.router_losses = [], None, None, []
 
-    def forward(self, entry: int, inputs: Inputs, targets: np.ndarray, train: bool) -> tuple[Flight, Tensor]:
+    def forward(self, stages: Sequence[int], inputs: Inputs, train: bool) -> tuple[Flight, Tensor]:
         """For a span that does not end the model: the encoded activations."""
-        flight = self._start(entry, inputs, targets, train)
+        flight = self._start(stages, inputs, None, train)
         assert flight.outputs is not None
         with self._abandoning(flight):
-            return flight, self._download(tensors.encode(self._codecs.activations, flight.outputs))
+            return flight, self._port.encode(self._codecs.activations, flight.outputs)
 
-    def backward(self, flight: Flight, gradient: memoryview) -> Tensor | None:
-        """The encoded gradient of the inputs, unless they were tokens."""
-        with self._abandoning(flight):
-            decoded = self._decode(self._codecs.gradients, gradient)
-        return self._finish(flight, decoded.mul_(self._scale) if self._scaled else decoded)
+    def backward(self, flight: Flight, reply: Sequence[memoryview]) -> Reply:
+        with self._finishing(flight):
+            return self._backpropagate(flight, self._decode_gradient(reply[0]))
 
-    def to_the_end(self, entry: int, inputs: Inputs, targets: np.ndarray, train: bool) -> tuple[Tensor, Tensor | None]:
+    def to_the_end(
+        self, stages: Sequence[int], inputs: Inputs, targets: np.ndarray, train: bool
+    ) -> tuple[Tensor, Reply]:
         """For a span that ends the model: the loss, and as `backward`."""
-        flight = self._start(entry, inputs, targets, train)
+        flight = self._start(stages, inputs, targets, train)
         assert flight.outputs is not None
-        loss = self._download(flight.outputs)
+        loss = self._port.loss(flight.outputs)
         if not train:
             self.abandon(flight)
-            return loss, None
-        return loss, self._finish(flight, torch.full((), self._scale, device=self._device))
+            return loss, []
+        with self._finishing(flight):
+            return loss, self._backpropagate(flight, self._loss_weight())
 
-    def _finish(self, flight: Flight, gradient: Tensor) -> Tensor | None:
-        assert flight.outputs is not None
+    def _decode_gradient(self, data: memoryview) -> Tensor:
+        gradient = self._port.decode(self._codecs.gradients, data)
+        return gradient.mul_(self._scale) if self._scaled else gradient
+
+    def _loss_weight(self) -> Tensor:
+        return torch.full((), self._scale * self._port.share, device=self._port.device)
+
+    @contextmanager
+    def _finishing(self, flight: Flight) -> Iterator[None]:
+        """Around a backward pass, which meets the weights that its forward used."""
         try:
             for replica, version in flight.pins:
                 replica.activate(version)
                 replica.expect_gradients(self._scale)
-            flight.outputs.backward(gradient)
+            yield
             for replica, _ in flight.pins:
                 replica.count_backward(self._tokens)
-            if flight.inputs is None or flight.inputs.grad is None:
-                return None
-            unscaled = flight.inputs.grad.div_(self._scale) if self._scaled else flight.inputs.grad
-            return self._download(tensors.encode(self._codecs.gradients, unscaled))
         except BaseException:
             for replica, _ in flight.pins:
                 replica.drop_gradients()  # they hold part of a microbatch
@@ -137,16 +127,32 @@ class Span:
         finally:
             self.abandon(flight)
 
-    def step(self) -> None:
+    def _backpropagate(self, flight: Flight, gradient: Tensor) -> Reply:
+        assert flight.inputs is not None and flight.outputs is not None
+        weights = [self._loss_weight() for _ in flight.router_losses]
+        torch.autograd.backward([flight.outputs, *flight.router_losses], [gradient, *weights])
+        return [] if flight.inputs.grad is None else self._reply(flight.inputs, flight.inputs.grad)
+
+    def _reply(self, inputs: Tensor, gradient: Tensor) -> Reply:
+        return [self._port.encode(self._codecs.gradients, gradient.div_(self._scale) if self._scaled else gradient)]
+
+    def step(self, swarm_tokens: int) -> None:
         if self._scaled:
             self._adapt_scale()
-        for replica in self.replicas:
-            replica.step_if_due(self.swarm_tokens)
+        for replica in self.replicas.values():
+            replica.step_if_due(swarm_tokens)
+
+    def gauges(self) -> Gauges:
+        """Waits for the device."""
+        routers = [replica.stage.routers for replica in self.replicas.values() if replica.stage.routers]
+        loads = [load for own in routers for load in own.extreme_loads()]
+        return Gauges(least_expert_load=min(loads, default=None), most_expert_load=max(loads, default=None))
 
     def _adapt_scale(self) -> None:
         # The verdict on the step before, which the device has long finished.
-        verdicts = [bool(replica.overflowed) for replica in self.replicas if replica.overflowed is not None]
-        for replica in self.replicas:
+        replicas = self.replicas.values()
+        verdicts = [bool(replica.overflowed) for replica in replicas if replica.overflowed is not None]
+        for replica in replicas:
             replica.overflowed = None
         if any(verdicts):
             self._scale, self._calm_steps = max(self._scale / 4, 2.0**-4), 0

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,19 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
+
+
+def muon_updates(directions: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of AdamW's size, so that one learning rate serves both (arXiv 2502.16982). The last two axes are a matrix."""
+    updates = orthogonalise(directions.reshape(-1, *directions.shape[-2:]), dtype)
+    return updates.mul_(0.2 * math.sqrt(max(directions.shape[-2:]))).reshape(directions.shape)
+
+
+class Optimizer(Protocol):
+    def step(self, lr: float) -> None: ...
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, by names that stay the same for a run's stage."""
 
 
 class InnerOptimizer:
@@ -81,14 +95,14 @@ class InnerOptimizer:
         for matrices, momentum in self._muon:
             gradient = torch.stack([matrix.grad for matrix in matrices if matrix.grad is not None])
             momentum.lerp_(gradient, 1 - decay)
-            updates = orthogonalise(gradient.lerp_(momentum, decay), self._muon_dtype)
-            # This size of update matches AdamW's, so that one learning rate serves both (arXiv 2502.16982).
-            scaled = lr * 0.2 * math.sqrt(max(momentum.shape[1:]))
+            updates = self._updates(matrices, gradient.lerp_(momentum, decay))
             for matrix, update in zip(matrices, updates, strict=True):
-                matrix.mul_(1 - lr * self._config.weight_decay).add_(update, alpha=-scaled)
+                matrix.mul_(1 - lr * self._config.weight_decay).add_(update, alpha=-lr)
+
+    def _updates(self, matrices: list[nn.Parameter], directions: Tensor) -> Iterable[Tensor]:
+        return muon_updates(directions, self._muon_dtype)
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors, by names that stay the same for a run's stage."""
         state = {f"muon.{index}": momentum for index, (_, momentum) in enumerate(self._muon)}
         for index, parameter in enumerate(self._parameters):
             state |= {f"adamw.{index}.{name}": value for name, value in self._adamw.state.get(parameter, {}).items()}

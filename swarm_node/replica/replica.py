@@ -1,21 +1,17 @@
 """One peer's copy of one stage: its weights, their versions, and the inner step."""
 
-import asyncio
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from swarm_node.config.schema import Precision, TrainingConfig
 from swarm_node.model.stage import Stage
-from swarm_node.replica.compute import Compute, Priority
-from swarm_node.replica.optimizer import InnerOptimizer, learning_rate
-from swarm_node.store.files import replacing
+from swarm_node.replica.optimizer import InnerOptimizer, Optimizer, learning_rate
 
 log = logging.getLogger(__name__)
 
@@ -32,21 +28,18 @@ class Version:
 
 
 class Replica:
-    """The async methods are for the event loop, and the others for the compute thread.
+    """For the compute thread only.
 
     Where forwards wait for their backwards, the optimizer works on its own copy of the weights and publishes it to
     one of two versions. A backward then always meets the weights that its forward used.
     """
 
-    def __init__(
-        self, stage: Stage, config: TrainingConfig, precision: Precision, compute: Compute, versioned: bool
-    ) -> None:
+    def __init__(self, stage: Stage, config: TrainingConfig, precision: Precision, versioned: bool) -> None:
         self.stage = stage
         self.tokens = 0
         self.steps = 0
         self.overflowed: Tensor | None = None
         self._config = config
-        self._compute = compute
         self._shapes = [parameter.shape for parameter in stage.trainable]
         self._master = self._version(torch.cat([parameter.detach().reshape(-1) for parameter in stage.trainable]))
         self._active: Version | None = None
@@ -57,11 +50,14 @@ class Replica:
         self._gradients = self._version(torch.zeros_like(self._master.flat))
         for parameter, gradient in zip(stage.trainable, self._gradients.views, strict=True):
             parameter.grad = gradient
-        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        self._optimizer = InnerOptimizer(config, self._master.views, self._gradients.views, stage.block_matrices, dtype)
+        self._optimizer = self._make_optimizer(torch.bfloat16 if precision == "bf16" else torch.float32)
         self._accumulated = 0
         self._gradient_scale = 1.0
         self._experience = 0
+
+    def _make_optimizer(self, muon_dtype: torch.dtype) -> Optimizer:
+        weights, gradients = self._master.views, self._gradients.views
+        return InnerOptimizer(self._config, weights, gradients, self.stage.block_matrices, muon_dtype)
 
     def _version(self, flat: Tensor) -> Version:
         parts = flat.split([shape.numel() for shape in self._shapes])
@@ -128,51 +124,37 @@ class Replica:
         warming_up = swarm_tokens <= self._config.warmup_fraction * self._config.total_tokens
         return 1 if warming_up else min(1, self._experience / _FRESH_STEPS)
 
+    def _complete_gradients(self) -> Tensor:
+        """Returns their squared norm. Where devices share a stage, this is when they add up their parts."""
+        return self._gradients.flat.dot(self._gradients.flat)
+
     def _normalise_gradients(self) -> None:
         """Take the mean and clip it, or zero it if it is not finite, without waiting for the device."""
         flat, share = self._gradients.flat, 1 / (self._accumulated * self._gradient_scale)
-        norm = flat.dot(flat).sqrt() * share
+        norm = self._complete_gradients().sqrt() * share
         factor = (self._config.clip_norm / (norm + 1e-6)).clamp(max=1) if self._config.clip_norm else norm.new_ones(())
         self.overflowed = ~norm.isfinite()
         flat.mul_(torch.where(self.overflowed, 0, factor * share))
         if flat.is_cuda or self.overflowed:
             flat.nan_to_num_(0)
 
-    async def snapshot(self) -> tuple[np.ndarray, int, int]:
-        def copy() -> tuple[np.ndarray, int, int]:
-            return self._master.flat.to("cpu", copy=True).numpy(), self.tokens, self.steps
+    def read(self) -> np.ndarray:
+        return self._master.flat.to("cpu", copy=True).numpy()
 
-        return await self._compute.run(Priority.OUTER, copy)
+    def add(self, change: np.ndarray) -> None:
+        parts = torch.from_numpy(change).split(_COPY_ELEMENTS)
+        for weights, part in zip(self._master.flat.split(_COPY_ELEMENTS), parts, strict=True):
+            weights.add_(part.to(weights.device))
+        self._stale = bool(self._versions)
 
-    async def shift(self, change: np.ndarray) -> None:
-        def add() -> None:
-            parts = torch.from_numpy(change).split(_COPY_ELEMENTS)
-            for weights, part in zip(self._master.flat.split(_COPY_ELEMENTS), parts, strict=True):
-                weights.add_(part.to(weights.device))
-            self._stale = bool(self._versions)
+    def assign(self, weights: np.ndarray) -> None:
+        self._master.flat.copy_(torch.from_numpy(weights))
+        self._stale = bool(self._versions)
+        self.drop_gradients()
 
-        await self._compute.run(Priority.OUTER, add)
-
-    async def reset(self, weights: np.ndarray) -> None:
-        def assign() -> None:
-            self._master.flat.copy_(torch.from_numpy(weights))
-            self._stale = bool(self._versions)
-            self.drop_gradients()
-
-        await self._compute.run(Priority.OUTER, assign)
-
-    async def save_optimizer(self, path: Path) -> None:
-        def copy() -> dict[str, Tensor]:
-            return {name: value.to("cpu", copy=True) for name, value in self._optimizer.state().items()}
-
-        def write(state: dict[str, Tensor]) -> None:
-            with replacing(path) as temporary:
-                safetensors.torch.save_file(state, temporary, {"format": "1", "steps": str(self._experience)})
-
-        try:
-            await asyncio.to_thread(write, await self._compute.run(Priority.OUTER, copy))
-        except (OSError, safetensors.SafetensorError) as error:
-            log.warning("Could not save %s: %s", path, error)
+    def optimizer_state(self) -> tuple[dict[str, np.ndarray], int]:
+        state = {name: value.to("cpu", copy=True).numpy() for name, value in self._optimizer.state().items()}
+        return state, self._experience
 
     def load_optimizer(self, path: Path) -> None:
         """It is only a help, so a file that is absent or damaged means a fresh optimizer."""
@@ -186,6 +168,6 @@ class Replica:
         except FileNotFoundError:
             return
         except (safetensors.SafetensorError, OSError, RuntimeError, ValueError, KeyError, TypeError):
-            log.warning("Ignoring %s, which is damaged.", path)
+            log.warning("Ignoring %s, which is damaged or was saved from other devices.", path)
             for value in state.values():
                 value.zero_()

@@ -24,6 +24,14 @@ class Holding(Record):
     steps: Count = 0
 
 
+class Gauges(Record):
+    """What only some models have."""
+
+    reconstruction_error: Rate | None = None
+    least_expert_load: Rate | None = None
+    most_expert_load: Rate | None = None
+
+
 class Report(Record):
     """Figures for people. Nothing is decided by them."""
 
@@ -38,6 +46,7 @@ class Report(Record):
     discarded: Count = 0
     duplicates: Count = 0
     idle: str = Field("", max_length=300)
+    gauges: Gauges = Gauges()
 
 
 class Heartbeat(Message):

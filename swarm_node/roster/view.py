@@ -121,11 +121,18 @@ class View:
         return stopped or first.tokens >= self.run.config.training.total_tokens
 
     @cached_property
+    def gaps(self) -> list[int]:
+        """The stages that training goes around, under layer drop: nobody serves them, but their state is safe."""
+        if (first := self.best[0]) is None or not self.run.droppable or self.tokens == 0:
+            return []
+        return [stage for stage in self.run.droppable if self.best[stage] and not self.servers(stage, first.anchor)]
+
+    @cached_property
     def obstacle(self) -> str | None:
         """Why no microbatch can be trained now."""
         if self.orders.state != "train":
             return f"the organiser has {'paused' if self.orders.state == 'pause' else 'stopped'} the run"
-        for stage in self.stages:
+        for stage in (stage for stage in self.stages if stage not in self.gaps):
             lo, hi = self.run.model.stages[stage].blocks
             first = self.best[0]
             if self.best[stage] is None and self.highest_round > 0:

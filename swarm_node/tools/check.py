@@ -86,7 +86,8 @@ def check(config: RunConfig) -> Report:
 
     shape = (config.training.microbatch_size, config.data.sequence_length, spec.width)
     forward = tensors.encoded_size(config.compression.activations, shape) / config.microbatch_tokens + _LABEL_BYTES
-    backward = tensors.encoded_size(config.compression.gradients, shape) / config.microbatch_tokens
+    returning = [config.compression.gradients, *[config.compression.returned_activations] * spec.reversible]
+    backward = sum(tensors.encoded_size(codec, shape) for codec in returning) / config.microbatch_tokens
     upload = {1: None, 2: max(forward, backward)}.get(len(stages), forward + backward)
     delta = deltas.encoded_size(config.compression.deltas, max(stage.size for stage in spec.stages))
     # A replica sends its delta out in slices, then its reduced slice to everyone: just under twice the delta.

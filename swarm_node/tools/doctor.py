@@ -51,10 +51,10 @@ def _platform() -> Finding:
 def _device(name: str | None) -> Iterator[Finding]:
     import torch
 
-    from swarm_node.model.device import choose_device, choose_precision, device_name, free_memory, measure_speed
+    from swarm_node.model.device import choose_devices, choose_precision, device_name, free_memory, measure_speed
 
     try:
-        device = choose_device(name)
+        device = choose_devices(name)[0]
         precision = choose_precision("auto", device)
         speed = measure_speed(device, precision) / 1e12
         text = f"{device_name(device)} ran a kernel at {speed:.2f} TFLOP/s in {precision}."
@@ -100,7 +100,7 @@ async def _daemon() -> Finding:
 
 
 async def _swarm(join: str, folder: Path, device: str | None, invite: str | None) -> AsyncIterator[Finding]:
-    from swarm_node.model.device import choose_device
+    from swarm_node.model.device import choose_devices
     from swarm_node.net.rpc import CallFailed
     from swarm_node.node.capacity import Capacity
     from swarm_node.node.link import read_address, visit
@@ -127,7 +127,7 @@ async def _swarm(join: str, folder: Path, device: str | None, invite: str | None
     else:
         yield Finding("ok", "clock", f"Within {abs(clock_error):.1f} s of the seed's.")
     try:
-        capacity = await asyncio.to_thread(Capacity, charter.run, Resources(), choose_device(device), _nearest(folder))
+        capacity = await asyncio.to_thread(Capacity, charter.run, Resources(), choose_devices(device), _nearest(folder))
     except UserError as error:
         yield Finding("FAIL", "fit", str(error))
         return

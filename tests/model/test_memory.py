@@ -38,10 +38,10 @@ def train(run, index, device, precision, frugal):
     del versions
 
 
-def peak_on_cpu(*arguments):
+def peak_of(work, *arguments):
     gc.collect()  # what earlier tests left would be freed, and counted, in the middle
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        train(*arguments)
+        work(*arguments)
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
@@ -60,7 +60,7 @@ def test_the_peak_is_within_a_fifth_of_the_plan(model, length, precision, tmp_pa
     for index in (0, 1):
         for frugal in (False, True):
             plan = planner.plan(index, index + 1, IN_FLIGHT, frugal)
-            ratios[index, frugal] = round(peak_on_cpu(run, index, tiny.CPU, precision, frugal) / plan.device, 2)
+            ratios[index, frugal] = round(peak_of(train, run, index, tiny.CPU, precision, frugal) / plan.device, 2)
     print("peak / plan:", ratios)
     assert all(0.8 <= ratio <= 1.2 for ratio in ratios.values()), ratios
 

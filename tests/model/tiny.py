@@ -42,6 +42,9 @@ FAMILIES = {
     "falcon": _SIZES,
     "gpt_bigcode": _SIZES,
     "mixtral": {**_LLAMA, "num_local_experts": 4},
+    "qwen3_moe": {**_LLAMA, "num_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 16},
+    "olmoe": {**_LLAMA, "num_experts": 4, "num_experts_per_tok": 2},
+    "reversible": _LLAMA,
 }
 
 

@@ -21,7 +21,7 @@ class Toy(nn.Sequential):
 
 def make(**settings):
     config = TrainingConfig(**{"microbatches_per_step": 1, "lr": 0.1, "warmup_fraction": 1.0, **settings})
-    return Replica(Toy(), config, "fp32", None, versioned=True), config.total_tokens
+    return Replica(Toy(), config, "fp32", versioned=True), config.total_tokens
 
 
 def forward(replica):

@@ -14,10 +14,11 @@ from swarm_node.store import blob_store, files, state
 MICROBATCH = 10
 
 
-def toy_run(stages=2, size=600, rounds=3, codec="fp32", round_tokens=2 * MICROBATCH, **diloco):
+def toy_run(stages=2, size=600, rounds=3, codec="fp32", round_tokens=2 * MICROBATCH, layer_drop=0, **diloco):
+    training = {"total_tokens": rounds * round_tokens, "microbatch_size": 1, "microbatches_per_step": 1}
     config = RunConfig(
         data={"sequence_length": MICROBATCH},
-        training={"total_tokens": rounds * round_tokens, "microbatch_size": 1, "microbatches_per_step": 1},
+        training=training | {"layer_drop": layer_drop},
         diloco={"tokens_per_round": round_tokens, "min_steps": 0, **diloco},
         compression={"deltas": codec},
         checkpoints={"keep": 2},

@@ -113,6 +113,8 @@ class Node:
         route, node, anchor = [], self, commit.tip.anchor
         for stage in view.stages:
             if not node.board.own.hosts(stage):
+                if stage in node.board.view.gaps:
+                    continue
                 servers = node.board.view.servers(stage, anchor)
                 following = world.nodes.get(world.random.choice(servers)) if servers else None
                 if not world.in_touch(node, following):

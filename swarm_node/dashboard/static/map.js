@@ -17,7 +17,7 @@ function headings({ stages, state }) {
   return stages.map((stage, index) => {
     let [mark, note] = ["", `up to ${compact(stage.tokens_per_second)}/s`];
     if (state === "finished") note = "done";
-    else if (!stage.replicas.length) [mark, note] = ["gap", "no host"];
+    else if (!stage.replicas.length) [mark, note] = ["gap", stage.skipped ? "no host, skipped" : "no host"];
     else if (!stage.replicas.some((replica) => replica.ready)) note = "loading";
     else if (hasBottleneck && stage.tokens_per_second <= limit) [mark, note] = ["bottleneck", `bottleneck, ${compact(stage.tokens_per_second)}/s`];
     const node = element("div", `stage ${mark}`, element("b", "", range(stage.blocks)), note);

@@ -1,0 +1,37 @@
+"""Where a span's tensors come onto its device, and leave it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swarm_node.codecs import tensors
+from swarm_node.config.run import Run
+
+
+class Port:
+    """Tensors that it returns to the host are filled once the job's time has been taken."""
+
+    share = 1.0  # of a microbatch's rows, that this device works on
+
+    def __init__(self, run: Run, device: torch.device) -> None:
+        self.device = device
+        self._shape = run.boundary_shape
+
+    def tokens(self, array: np.ndarray) -> Tensor:
+        return self._upload(array, torch.int64)
+
+    def decode(self, codec: str, data: memoryview) -> Tensor:
+        return tensors.decode(codec, self._upload(np.frombuffer(data, np.uint8), torch.uint8), self._shape)
+
+    def encode(self, codec: str, tensor: Tensor) -> Tensor:
+        return tensors.encode(codec, tensor).to("cpu", non_blocking=True)
+
+    def loss(self, loss: Tensor) -> Tensor:
+        return loss.detach().to("cpu", non_blocking=True)
+
+    def _upload(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
+        if self.device.type == "cpu":
+            return torch.from_numpy(array.copy())
+        staged = torch.empty(array.shape, dtype=dtype, pin_memory=True)
+        staged.numpy()[...] = array
+        return staged.to(self.device, non_blocking=True)

@@ -1,0 +1,66 @@
+"""A span of reversible blocks. It keeps no activations: a reply brings its outputs back, and it rebuilds its inputs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swarm_node.model.stage import Stage
+from swarm_node.pipeline.span import Flight, Inputs, Reply, Span
+from swarm_node.roster.heartbeat import Gauges
+
+_SMOOTHING = 0.1
+
+
+def _witness(hidden: Tensor) -> Tensor:
+    """One token's worth, against which the rebuilt inputs are checked."""
+    return hidden.detach()[0, -1].clone()
+
+
+def _rewind(stage: Stage, outputs: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """The inputs of a stage's blocks, and their gradient. The weights' gradients are added to."""
+    arguments = stage.block_arguments(outputs.shape[0], outputs.shape[1])
+    for block, (_, keywords) in zip(reversed(stage.blocks), reversed(arguments), strict=True):
+        outputs, gradient = block.rewind(outputs, gradient, stage.autocast, **keywords)  # type: ignore[operator]
+    return outputs, gradient
+
+
+class ReversibleSpan(Span):
+    """One that ends the model has nothing in flight, so it backpropagates as usual, and only returns its inputs."""
+
+    _error: Tensor | None = None
+
+    def forward(self, stages: Sequence[int], inputs: Inputs, train: bool) -> tuple[Flight, Tensor]:
+        flight, activations = super().forward(stages, inputs, train=False)
+        assert flight.inputs is not None
+        flight.outputs = None
+        if not isinstance(inputs, np.ndarray):
+            flight.inputs = _witness(flight.inputs)
+        return flight, activations
+
+    def backward(self, flight: Flight, reply: Sequence[memoryview]) -> Reply:
+        with self._finishing(flight):
+            assert flight.inputs is not None
+            gradient = self._decode_gradient(reply[0])
+            hidden = self._port.decode(self._codecs.returned_activations, reply[1])
+            for replica, _ in reversed(flight.pins):
+                hidden, gradient = _rewind(replica.stage, hidden, gradient)
+            if not (entry := flight.pins[0][0].stage).first:
+                self._compare(_witness(hidden), flight.inputs)
+                return self._reply(hidden, gradient)
+            embedded = entry.embed(flight.inputs)
+            self._compare(hidden, embedded.detach())
+            if embedded.requires_grad:  # not under LoRA
+                embedded.backward(gradient)
+            return []
+
+    def _reply(self, inputs: Tensor, gradient: Tensor) -> Reply:
+        return [*super()._reply(inputs, gradient), self._port.encode(self._codecs.returned_activations, inputs)]
+
+    def _compare(self, rebuilt: Tensor, true: Tensor) -> None:
+        error = ((rebuilt - true).norm() / true.norm().clamp_min(1e-20)).nan_to_num(1, 1)
+        self._error = error if self._error is None else torch.lerp(self._error, error, _SMOOTHING)
+
+    def gauges(self) -> Gauges:
+        return Gauges(reconstruction_error=None if self._error is None else float(self._error))
