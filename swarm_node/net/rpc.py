@@ -23,6 +23,7 @@ _TRANSFER_SECONDS = 600
 Q = TypeVar("Q", bound=Message)
 R = TypeVar("R", bound=Message)
 Traffic = Literal["pipeline", "averaging", "transfer", "control"]
+ANOTHER_RUN = "that address belongs to another run; check the address, or use a new --dir"
 
 
 class CallFailed(Exception):
@@ -179,7 +180,7 @@ class Rpc:
         if envelope.version != VERSION:
             return f"protocol version {envelope.version} met version {VERSION}; install the organiser's release"
         if envelope.run and self.gate.run and envelope.run != self.gate.run:
-            return "that address belongs to another run; check the address, or use a new --dir"
+            return ANOTHER_RUN
         return None
 
     async def _send(self, line: _Line, traffic: Traffic, message: Message, **fields: Any) -> None:

@@ -78,7 +78,7 @@ class Peer:
         self._costs = [stage.cost for stage in member.run.model.stages]
         # Several devices each have a process, and this one only waits for them.
         self._compute = Compute(torch.device("cpu") if capacity.crew else capacity.devices[0])
-        self._library = Library(member.board, member.transfer, member.files, capacity.cache_bytes)
+        self._library = Library(member.board, member.transfer, member.files)
         self._meter = Meter()
         self._hosting: Hosting | None = None
         self._device_name = device_name(*capacity.devices)[:100]
@@ -201,7 +201,7 @@ class Peer:
                 else:
                     order = reading_order(self._member.run, held.header.positions if held else {}, self._board.me)
                 with contextlib.suppress(Unavailable, OSError):
-                    await self._library.stock(order)
+                    await self._library.stock(order, self._capacity.cache_bytes)
                 await asyncio.sleep(5)
             await asyncio.sleep(0.5)
 

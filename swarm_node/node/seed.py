@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import statistics
 from collections import deque
@@ -13,6 +14,7 @@ from swarm_node.node.link import ensure_identity, listen_addresses, open_link, r
 from swarm_node.node.member import Member, find_run
 from swarm_node.node.organise import create_run
 from swarm_node.node.status import Status
+from swarm_node.pipeline.reader import Library
 from swarm_node.settings import NodeSettings
 from swarm_node.store.commit import Commit, reissue
 from swarm_node.store.files import write_atomically
@@ -64,7 +66,7 @@ class Seed:
         self._watch = watch
         self._validations: deque[tuple[int, float]] = deque(maxlen=5)
         self._last_good: list[Commit] | None = None
-        self._before_jump: list[Commit] | None = None
+        self._before_jumps: list[list[Commit]] = []  # the first and the latest
         self._alarm: str | None = None
 
     def report(self) -> None:
@@ -96,10 +98,10 @@ class Seed:
             self._alarm = f"Validation loss jumped from {usual:.3f} to {loss:.3f} after round {round_}."
             if self._last_good:
                 self._alarm += f" To go back: swarm-node rollback {self._last_good[0].tip.round}"
+                # The advice must still work if the loss recovers a little before the organiser reads it.
+                self._before_jumps[1:] = [self._last_good]
             log.warning("%s", self._alarm)
-            # The advice must still work if the loss recovers a little before the organiser reads it.
-            self._before_jump = self._before_jump or self._last_good
-        kept = [*(self._last_good or ()), *(self._before_jump or ())]
+        kept = [*(self._last_good or ()), *itertools.chain(*self._before_jumps)]
         self._member.transfer.protected = {commit.header.state.digest for commit in kept}
 
     async def keep_checkpoints(self) -> None:
@@ -130,7 +132,7 @@ class Seed:
                 member.transfer.pin(commit.header.state)
             for keeper, commit in zip(member.keepers, reissue(chosen, orders.era), strict=True):
                 await keeper.impose(commit)
-            self._alarm = self._before_jump = None
+            self._alarm, self._before_jumps = None, []
             self._validations.clear()
             log.warning("Rolled back to round %d, which discards %s tokens.", chosen[0].tip.round, f"{discarded:,}")
 
@@ -138,11 +140,10 @@ class Seed:
         """A further seed takes a copy of the data, so that the run can outlive the first."""
         member, data = self._member, self._member.run.data
         shards = data.validation + ([] if data.url else data.train)
+        library = Library(self._board, member.transfer, member.files)
         for blob in (*data.tokenizer.values(), *member.run.model.files.values(), *(shard.blob for shard in shards)):
             while not member.files.has(blob):
-                beats = self._board.view.beats
-                holders = sorted(beats.keys() - {self._board.me}, key=lambda peer: not beats[peer].seed)
                 try:
-                    await member.transfer.fetch(member.files, blob, holders[:16])
+                    await library.get(blob)
                 except (Unavailable, OSError):
                     await asyncio.sleep(10)

@@ -41,11 +41,10 @@ def reading_order(run: Run, positions: Mapping[int, int], salt: str) -> list[int
 class Library:
     """A bounded cache of the run's files, filled from the swarm."""
 
-    def __init__(self, board: Board, transfer: Transfer, files: BlobStore, cache_bytes: int) -> None:
+    def __init__(self, board: Board, transfer: Transfer, files: BlobStore) -> None:
         self.files = files
         self._board = board
         self._transfer = transfer
-        self._cache_bytes = cache_bytes
         self._train = {shard.blob.digest for shard in board.run.data.train}
 
     async def get(self, blob: Blob) -> None:
@@ -62,23 +61,23 @@ class Library:
         holders = sorted(beats, key=lambda peer: (not beats[peer].seed, 0 not in beats[peer].holdings))
         await self._transfer.fetch(self.files, blob, holders[:16])
 
-    async def stock(self, order: list[int]) -> None:
+    async def stock(self, order: list[int], cache_bytes: int) -> None:
         """Fetch the shards that come next, as far as the run will read them."""
         run = self._board.run
         unread = max(0, run.config.training.total_tokens - self._board.view.tokens) * run.data.token_bytes
-        room, wanted = min(_STOCK_BYTES, self._cache_bytes // 2, unread), []
+        room, wanted = min(_STOCK_BYTES, cache_bytes // 2, unread), []
         for blob in (run.data.train[shard].blob for shard in order):
             if room <= 0:
                 break
             room -= blob.size
             wanted.append(blob)
-        self._evict({blob.digest for blob in wanted})
+        self._evict({blob.digest for blob in wanted}, cache_bytes // 2)
         for blob in wanted:
             await self.get(blob)
 
-    def _evict(self, keep: Collection[str]) -> None:
+    def _evict(self, keep: Collection[str], room: int) -> None:
         cached = {name: (self.files.folder / name).stat() for name in self.files.names() if name in self._train}
-        excess = sum(status.st_size for status in cached.values()) - self._cache_bytes // 2
+        excess = sum(status.st_size for status in cached.values()) - room
         for name in sorted(cached.keys() - keep, key=lambda name: cached[name].st_mtime):
             if excess <= 0:
                 break

@@ -14,7 +14,7 @@ from swarm_node.errors import BadData
 from swarm_node.net.access import MAX_ORDERS_BYTES, Access
 from swarm_node.net.address import Addresses, best_first
 from swarm_node.net.network import Network
-from swarm_node.net.rpc import Caller, CallFailed, Method, NotAdmitted, Refused
+from swarm_node.net.rpc import ANOTHER_RUN, Caller, CallFailed, Method, NotAdmitted, Refused
 from swarm_node.net.wire import Message, PeerId
 from swarm_node.roster.board import Board
 from swarm_node.roster.heartbeat import Heartbeat
@@ -143,7 +143,7 @@ class Roster:
             return True
         except CallFailed as error:
             log.debug("heartbeat failed: %s", error)
-            if isinstance(error, NotAdmitted) and member.was_alive and "another run" not in str(error):
+            if isinstance(error, NotAdmitted) and member.was_alive and ANOTHER_RUN not in str(error):
                 self.refusal = str(error)
             took = aio.now() - started
             if member.heard > started or took > SILENCE_SECONDS + 2:  # it called us, or we were the frozen one

@@ -131,4 +131,6 @@ def test_a_family_with_no_tensor_parallel_plan_is_refused_by_name(swarm):
     swarm.seed({"model.config": "{model_type: gpt2, n_embd: 32, n_layer: 2, n_head: 2}"})
     peer = swarm.peer(None, "--parallel", "Tensor", device="cpu,cpu")
     assert peer.wait() == 1
-    assert peer.log.startswith("error: The gpt2 family has no tensor-parallel plan. Use --parallel data")
+    assert peer.log.splitlines()[-1].startswith(
+        "error: The gpt2 family has no tensor-parallel plan. Use --parallel data"
+    )

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from swarm_node.store.commit import reissue
-from tests.simulation.schedules import after_steps, recover
+from tests.simulation.schedules import after_steps, chaos, recover
 
 PIPELINE = [(0, 1), (1, 2)]
 
@@ -152,3 +152,23 @@ def test_a_rollback_outranks_everything_trained_since(play):
 
     for seed in range(3):
         play(scenario, seed, spans=[(0, 1), (0, 1), (1, 2)], has_seed=True, rounds=6)
+
+
+@pytest.mark.parametrize("has_seed", [False, True])
+def test_under_layer_drop_a_run_finishes_without_a_middle_stages_only_host(play, has_seed):
+    async def scenario(world):
+        await reach(world, 2)
+        await after_steps(world, world.random.randrange(60))
+        world.kill("peer2", wipe=True)
+        await world.until(world.is_finished, 300)
+        world.check_the_end()
+        assert 0 < last_commit(world, 1).header.tokens < last_commit(world, 2).header.tokens
+
+    for seed in range(4):
+        play(scenario, seed, spans=[(0, 1), (1, 2), (2, 4)], has_seed=has_seed, rounds=5, layer_drop=0.1)
+
+
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 300), marks=pytest.mark.slow)])
+def test_layer_drop_keeps_the_promises_through_any_faults(play, seeds):
+    for seed in seeds:
+        play(chaos, seed, spans=[(0, 1), (1, 2), (2, 3)], layer_drop=0.1)
