@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/swarm-node generate runs/demo/model --prompt "The value of "
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist worksteal
 
 slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow

@@ -17,6 +17,7 @@ class Variant:
 ADAMW, MUON = "training.optimizer=adamw", "training.optimizer=muon"
 FP32_DELTAS = "compression.deltas=fp32"
 LONG_ROUNDS = "diloco.tokens_per_round=192000"  # 125 inner steps
+LONGER_ROUNDS = "diloco.tokens_per_round=384000"  # 250
 
 VARIANTS = {
     "adamw": Variant("one process, AdamW", 0, (ADAMW,), against=None),
@@ -32,10 +33,13 @@ VARIANTS = {
     ),
     "fp32-deltas": Variant("2 x 2, fp32 deltas", overrides=(FP32_DELTAS,)),
     "long-fp32": Variant("2 x 2, long rounds, fp32 deltas", overrides=(LONG_ROUNDS, FP32_DELTAS)),
-    "long-uint4": Variant(
-        "2 x 2, long rounds, uint4 deltas", overrides=(LONG_ROUNDS, "compression.deltas=uint4"), against="long-fp32"
-    ),
     "long-uint2": Variant(
         "2 x 2, long rounds, uint2 deltas", overrides=(LONG_ROUNDS, "compression.deltas=uint2"), against="long-fp32"
+    ),
+    "longer-fp32": Variant("2 x 2, longer rounds, fp32 deltas", overrides=(LONGER_ROUNDS, FP32_DELTAS)),
+    "longer-uint4": Variant(
+        "2 x 2, longer rounds, uint4 deltas",
+        overrides=(LONGER_ROUNDS, "compression.deltas=uint4"),
+        against="longer-fp32",
     ),
 }

@@ -122,7 +122,7 @@ class Capacity:
     def rule_out(self, span: Span) -> None:
         """The plan was wrong, or another program took the memory. This overrides --blocks."""
         self._too_long.append(span)
-        self.pinned = None
+        self.pinned, self._lightest = None, False
 
     def try_everything_again(self) -> None:
         self._too_long.clear()

@@ -30,25 +30,29 @@ from swarm_node.team.rank import Answer, Failure
 
 log = logging.getLogger(__name__)
 
+_PROGRAM = "from swarm_node.team.rank import main; main()"
 # The devices are in one machine, so nothing of theirs listens beyond it.
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
-def start_rank(descriptor: int) -> "subprocess.Popen[bytes]":
+def _start_rank(descriptor: int) -> "subprocess.Popen[bytes]":
     """Not by multiprocessing, which would run a caller's script again in each child."""
     output = None if log.isEnabledFor(logging.DEBUG) else subprocess.DEVNULL
     return subprocess.Popen(
-        [sys.executable, "-c", "from swarm_node.team.rank import main; main()", str(descriptor)],
+        [sys.executable, "-P", "-c", _PROGRAM, str(descriptor)],
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,
         pass_fds=[descriptor],
-        env=os.environ | _LOOPBACK_ONLY,
+        env=os.environ | _LOOPBACK_ONLY | {"PYTHONPATH": os.pathsep.join(sys.path)},  # the same code as ours
     )
 
 
 class Stopped(Refused):
     """The team takes no more commands. `Team.check` says why."""
+
+    def __init__(self) -> None:
+        super().__init__("its devices have stopped")
 
 
 class Team:
@@ -66,14 +70,14 @@ class Team:
         for _ in crew.devices:
             ours, theirs = multiprocessing.Pipe()
             with theirs:
-                self._processes.append(start_rank(theirs.fileno()))
+                self._processes.append(_start_rank(theirs.fileno()))
             self._connections.append(ours)
         self._unsent = [(job, crew, rank, Path(self._scratch.name, "store")) for rank in range(len(crew.devices))]
 
     def call(self, command: str, *arguments: object) -> list[Any]:
         """From the compute thread: each rank's result."""
         if self._closed:
-            raise Stopped("its devices have stopped")
+            raise Stopped
         try:
             for connection in self._connections:
                 if self._unsent:  # not sooner, since a rank reads nothing until it has imported torch
@@ -82,7 +86,7 @@ class Team:
             answers = self._collect()
         except (OSError, EOFError):
             self._stop(self._death(seconds=1))
-            raise Stopped("its devices have stopped") from None
+            raise Stopped from None
         for index, (tokens, steps) in answers[0].counts.items():
             replica = self._replicas.setdefault(index, _Weights(self, index))
             replica.tokens, replica.steps = tokens, steps
@@ -98,7 +102,7 @@ class Team:
                 log.debug("%s", answer.trace)
                 # A rank that dies makes the others fail, and one of those may be heard first.
                 self._stop(OutOfMemory() if answer.out_of_memory else self._death(0.2) or UserError(answer.message))
-                raise Stopped("its devices have stopped")
+                raise Stopped
         return [answers[connection] for connection in self._connections]
 
     def _death(self, seconds: float = 0) -> UserError | None:

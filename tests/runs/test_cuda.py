@@ -32,3 +32,12 @@ def test_a_card_that_another_program_fills_does_not_end_the_peer(swarm):
     peer = swarm.peer(device="cuda", hook=hooks.leave_two_gigabytes_after_planning)
     swarm.contributing(peer)
     assert "lighter load" in peer.log
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
+@pytest.mark.parametrize("mode", ["data", "tensor"])
+def test_two_cards_in_one_peer_agree_with_a_cpu(swarm, mode):
+    swarm.seed({"training.precision": "auto", "training.optimizer": "muon", "training.min_peers": 2})
+    swarm.contributing(swarm.peer(None, "--parallel", mode, device="cuda:0,cuda:1"), swarm.peer())
+    assert swarm.rounds(8)["validation_loss"] < 2.8  # from 5.5
+    swarm.finish()

@@ -127,6 +127,18 @@ def test_a_peer_with_two_devices_resumes_and_finishes_with_everyones_bytes(swarm
     swarm.finish()
 
 
+@pytest.mark.slow
+def test_a_rank_that_runs_out_of_memory_makes_the_peer_load_again_with_recomputation(swarm):
+    program = (
+        "from tests import hooks; hooks.run_out_of_memory('frugal'); from swarm_node.team import rank; rank.main()"
+    )
+    swarm.seed()
+    team = swarm.peer(device="cpu,cpu", hook=partial(hooks.set_constant, "swarm_node.team.team", "_PROGRAM", program))
+    assert swarm.contributing(team)["peers"][0]["blocks"] == [0, 2]
+    assert team.log.count("loading again with a lighter load") == 1
+    assert len(ranks_of(team)) == 2
+
+
 def test_a_family_with_no_tensor_parallel_plan_is_refused_by_name(swarm):
     swarm.seed({"model.config": "{model_type: gpt2, n_embd: 32, n_layer: 2, n_head: 2}"})
     peer = swarm.peer(None, "--parallel", "Tensor", device="cpu,cpu")
