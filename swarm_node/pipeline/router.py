@@ -37,6 +37,7 @@ class _Link:
     network: float = 0
     queue: float = 0
     used: float = 0
+    spacing: float | None = None  # between the microbatches that we send it
     answers: int = 0
     strikes: int = 0
     avoid_until: float = 0
@@ -79,8 +80,10 @@ class Router:
         if not free:
             return None
         chosen = min(free, key=lambda peer: (free[peer].finish(now) + 1e-6) * self._random.uniform(1, 1.2))
-        free[chosen].outstanding += 1
-        free[chosen].used = now
+        link = free[chosen]
+        link.spacing = smooth(link.spacing, now - link.used) if link.timing else None
+        link.outstanding += 1
+        link.used = now
         return chosen
 
     def window(self, peers: Iterable[str], service: float | None, now: float) -> int:
@@ -100,8 +103,8 @@ class Router:
         link = self._links[peer]
         network = max(0, seconds - timing.held)
         # Close to the least seen: time that we spend queueing on a full link must not call for a larger window.
-        # Queueing multiplies that time by at most the number of slots, so the rest shows a link that got slower.
-        least = max(link.network * 1.002 + 1e-5, network / self._slots(link))
+        # A full link spaces messages by less than one takes, so up to their spacing the time is not queueing.
+        least = max(link.network * 1.002 + 1e-5, link.spacing or 0)
         link.network = min(network, least) if link.timing else network
         link.outstanding -= 1
         link.strikes = 0

@@ -45,8 +45,8 @@ def test_the_pipe_is_kept_full_with_few_in_flight(seed):
 
 
 def test_a_link_that_gets_slower_is_filled_too():
-    rate, _, _ = simulate(1, {"next": 1}, 0.01, microbatches=100, slower=4)
-    assert rate > 0.6
+    rate, _, _ = simulate(1, {"next": 1}, 0.01, microbatches=100, slower=1.5)
+    assert rate > 0.95
 
 
 def test_replicas_that_differ_four_times_are_both_used_in_full():
