@@ -71,7 +71,7 @@ async def export_from_swarm(join: str, invite: str | None, out: Path, dtype: Dty
                     _check_sizes(charter.run, found[0])
                     # All at once, since holders keep a state only while somebody is reading it.
                     wanted = {c.header.state: [peer for peer in held if c in held[peer]] for c in found[0]}
-                    wanted |= {blob: list(held) for blob in needed_blobs(charter.run, merge)}
+                    wanted |= {blob: list(held) for blob in needed_blobs(charter.run)}
                     await aio.every(transfer.fetch(blobs, blob, holders) for blob, holders in wanted.items())
                     break
                 except Unavailable as error:
@@ -111,7 +111,7 @@ def export_from_folder(path: Path, out: Path, dtype: Dtype = "fp32", merge: bool
     if (charter := stored_charter(folder)) is None:
         raise UserError(f"{path} holds no run. Give the --dir of a seed or of `swarm-node local`.")
     run, files, names = charter.run, BlobStore(folder.files), folder.memo().names
-    if not all(map(files.has, needed_blobs(run, merge))):
+    if not all(map(files.has, needed_blobs(run))):
         raise UserError(f"{path} lacks the tokenizer or the base model. Export from a seed's folder, or with --join.")
     for _ in range(_ATTEMPTS):
         store = CommitStore(path, len(run.model.stages))

@@ -11,7 +11,6 @@ from swarm_node.blobs import Blob, Digest, sha256
 from swarm_node.errors import BadData
 
 FORMAT = 1
-MAX_COMMIT_BYTES = 4 << 20
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 _Peer = Annotated[str, Field(max_length=64)]

@@ -34,9 +34,8 @@ _TOKENIZER_FILE = re.compile(
 )
 
 
-def needed_blobs(run: Run, merge: bool) -> list[Blob]:
+def needed_blobs(run: Run) -> list[Blob]:
     """The files that `write_export` will ask for. An adapter takes its base along unless that is on the hub."""
-    del merge  # the same either way
     names = {name for index in range(len(run.model.stages)) for name in needed_files(run, index, initial=False)}
     return [*run.data.tokenizer.values(), *(run.model.files[name] for name in sorted(names))]
 

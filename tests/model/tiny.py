@@ -130,6 +130,6 @@ def export(run: Run, stages: Sequence[Stage], folder: Path, out: Path, **options
 
     options = {"dtype": "fp32", "merge": False, "round": 3, "tokens": 999, "contributors": {"ada": 999}, **options}
     listed = {**run.data.tokenizer, **run.model.files}
-    paths = {blob: folder / name for name, blob in listed.items() if blob in needed_blobs(run, options["merge"])}
+    paths = {blob: folder / name for name, blob in listed.items() if blob in needed_blobs(run)}
     write_export(run, weights, paths.__getitem__, out, **options)
     return out
