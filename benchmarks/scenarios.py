@@ -24,6 +24,7 @@ SLOW_SHARE = 0.25
 
 PLAIN, PIPELINING, HIVEMIND, SWARM = "plain PyTorch", "pipelining 1F1B", "hivemind experts", "swarm-node"
 RATE, SHARE, IDLE, BYTES = "tokens/s", "share", "idle share", "bytes an element"
+SLOW = "slow replica's tokens"
 
 
 class Skipped(Exception):
@@ -131,7 +132,7 @@ class Bench:
     def swarm_window(self, running: swarm.Swarm, seconds: float | None = None) -> swarm.Window:
         return running.window(running.peers[0], time.time(), seconds or self.window, max(1, self.round_steps))
 
-    def swarm_speed(self, running: swarm.Swarm, seconds: float | None = None) -> float:
+    def swarm_speed(self, running: swarm.Swarm, seconds: float) -> float:
         return swarm.tokens_per_second(self.swarm_window(running, seconds))
 
     def swarm_sample(self, running: swarm.Swarm, ceiling: float, mbit: float | None = None) -> Sample:
@@ -215,7 +216,13 @@ def uneven(bench: Bench) -> Iterator[Sample]:
             running.train(2)  # for the router to learn the speeds
             for _ in range(bench.repeats):
                 # Longer, since the slow replica finishes only a few microbatches in an ordinary window.
-                yield _speed(SWARM, bench.swarm_speed(running, 3 * bench.window), total)
+                window = bench.swarm_window(running, 3 * bench.window)
+                rate, (of_fast, of_slow) = (
+                    swarm.tokens_per_second(window),
+                    (p.during(window) for p in running.peers[1:]),
+                )
+                slow = swarm.change(of_slow, "tokens") / swarm.change(window, "tokens")
+                yield Sample(SWARM, {RATE: rate, SHARE: rate / total, IDLE: swarm.idle_share(of_fast), SLOW: slow})
 
 
 def codecs(bench: Bench) -> Iterator[Sample]:

@@ -65,6 +65,15 @@ class Peer:
     def latest(self) -> Record:
         return (read_stats(self.folder) or [{"tokens": 0}])[-1]
 
+    def during(self, window: Window) -> Window:
+        """Its own records that are nearest in time to another peer's."""
+        records = read_stats(self.folder)
+
+        def nearest(other: Record) -> Record:
+            return min(records, key=lambda record: abs(record["time"] - other["time"]))
+
+        return nearest(window[0]), nearest(window[1])
+
 
 @dataclass(frozen=True)
 class Swarm:
