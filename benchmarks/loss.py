@@ -181,6 +181,7 @@ def main() -> int:
     if arguments.resume and arguments.out.exists():
         runs = runs | {row["name"]: row["runs"] for row in json.loads(arguments.out.read_text())["rows"]}
         runs = {name: runs[name] for name in VARIANTS if name in runs}
+        results["notes"].append(report.RESUMED)
     done = {(name, result["seed"]) for name, found in runs.items() for result in found}
     text, failed, start = "Nothing is left to run.", False, time.monotonic()
     pool = ThreadPoolExecutor(arguments.jobs)

@@ -18,6 +18,7 @@ import torch
 from benchmarks.processes import ROOT
 
 RESULTS = Path("benchmarks/results")
+RESUMED = "Rows that this command does not name are kept from earlier ones."
 
 
 def _processor() -> str:

@@ -122,6 +122,7 @@ def main() -> int:
     if arguments.resume and arguments.out.exists():
         earlier = json.loads(arguments.out.read_text())["rows"]
         results["rows"] = [row for row in earlier if row["scenario"] not in arguments.only]
+        results["notes"].append(report.RESUMED)
     failed, start = False, time.monotonic()
     with ExitStack() as stack:
         bench = Bench(stack, workload, arguments.repeats, arguments.window, arguments.round_steps)
