@@ -99,13 +99,15 @@ def test_file_formats(tmp_path):
     recorder = recorder_in(tmp_path)
     recorder.add(status(tokens=0, loss=None))
     for tokens in (100, 200, 200):
-        recorder.add(status(tokens=tokens, round=1, validation_round=1, validation_loss=2.5))
+        recorder.add(status(tokens=tokens, round=1, validation_round=1, validation_loss=2.5, most_expert_load=2))
     assert lines(tmp_path)[2:] == [
         {"format": 1, "time": 20, "state": "training", "round": 1, "tokens": 200, "loss": 3, "validation_loss": 2.5}
         | {"validation_round": 1, "tokens_per_second": 1000, "peers": 2}
+        | {"reconstruction_error": None, "least_expert_load": None, "most_expert_load": 2}
     ]
     assert scalars(tmp_path, "loss/training") == [(100, 3), (200, 3)]
     assert scalars(tmp_path, "loss/validation") == [(100, 2.5)]
+    assert scalars(tmp_path, "model/most_expert_load") == [(100, 2), (200, 2)]
     (path,) = tmp_path.glob("tensorboard/*")
     reference = RecordWriter(str(tmp_path / "reference"))
     for record in records(path):

@@ -15,9 +15,9 @@ KEEPERS = "swarm_node.diloco.keeper:Keepers"
 DEATHS = {
     "microbatch": [
         ("0:1", f"{SPAN}.forward", "after", 20),
-        ("0:1", f"{SPAN}._finish", "before", 20),
+        ("0:1", f"{SPAN}._backpropagate", "before", 20),
         ("1:2", f"{SPAN}._start", "after", 20),
-        ("1:2", f"{SPAN}._finish", "after", 20),
+        ("1:2", f"{SPAN}._backpropagate", "after", 20),
     ],
     "leader": [
         ("0:1", f"{LEADER}._collect_offers", "after", 1),
