@@ -1,6 +1,6 @@
 """A peer's averaging and control traffic as the swarm grows: `python -m benchmarks.scaling`.
 
-All peers are replicas of one stage of 2.8M weights, paced so that 40 fit on two cores. Control traffic and CPU
+All peers are replicas of one stage of 2.8M weights, paced to leave the cores mostly free. Control traffic and CPU
 (the peer's and its daemon's) are taken while the run is paused, when heartbeats and the DHT are all that goes on.
 """
 
@@ -88,7 +88,7 @@ def view_seconds(count: int) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("--peers", type=int, nargs="+", default=[4, 8, 16, 40])
+    parser.add_argument("--peers", type=int, nargs="+", default=[4, 8, 16])
     parser.add_argument("--out", type=Path, default=report.RESULTS / "scaling.json")
     arguments = parser.parse_args()
     rows = []
