@@ -88,7 +88,7 @@ def view_seconds(count: int) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("--peers", type=int, nargs="+", default=[4, 8, 16])
+    parser.add_argument("--peers", type=int, nargs="+", default=[4, 8, 16, 40])
     parser.add_argument("--out", type=Path, default=report.RESULTS / "scaling.json")
     arguments = parser.parse_args()
     rows = []

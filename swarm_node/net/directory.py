@@ -1,5 +1,6 @@
 """Each node's signed record in the DHT: where it is, and which blocks it can host and does."""
 
+import functools
 import time
 
 from pydantic import Field
@@ -25,6 +26,13 @@ class Listing(Record):
     can_host: list[tuple[Count, Count]] = Field([], max_length=256)
 
 
+@functools.lru_cache(1024)  # each of a record's holders sends it, at every reading
+def _open(value: bytes) -> tuple[str, Listing]:
+    """A record's signer, and what it says."""
+    signed = Signed.unpack(value)
+    return signed.signer("record"), unpack(Listing, signed.body)
+
+
 class Directory:
     def __init__(self, network: Network, identity: Identity) -> None:
         self._network = network
@@ -37,11 +45,10 @@ class Directory:
         if len(value) > _MAX_RECORD_BYTES or not expiry <= time.time() + RECORD_SECONDS + _CLOCK_SLACK:
             return False
         try:
-            signed = Signed.unpack(value)
-            listing = unpack(Listing, signed.body)
-            sound = (listing.run, listing.expires, signed.signer("record")) == (self._gate.run, expiry, peer)
+            signer, listing = _open(value)
         except BadData:
             return False
+        sound = (listing.run, listing.expires, signer) == (self._gate.run, expiry, peer)
         return sound and self._gate.refusal(peer, listing.credential) is None
 
     async def dht(self) -> Dht:
@@ -66,4 +73,4 @@ class Directory:
 
     async def listings(self) -> dict[str, Listing]:
         found = await (await self.dht()).get()
-        return {peer: unpack(Listing, Signed.unpack(value).body) for peer, value in found.items()}
+        return {peer: _open(value)[1] for peer, value in found.items()}

@@ -82,14 +82,15 @@ class Presence:
                 self._board.update(relayed=relayed)
 
     async def _keep_listed(self) -> None:
-        pause = 2.0
+        pause = 1.0
         while True:
             with contextlib.suppress(OSError):
                 self._link.folder.remember(contacts=self._roster.contacts())
             with contextlib.suppress(OSError):  # also a timeout, which one frozen peer can cause
                 await asyncio.wait_for(self._refresh(), 30)
+            # Early readings help a node that knows few others. In a large swarm they cost much and find nobody new.
+            pause = min(max(2 * pause, 2 * len(self._board.view.beats)), RECORD_SECONDS / 3)
             await asyncio.sleep(pause * random.uniform(0.8, 1))
-            pause = min(2 * pause, RECORD_SECONDS / 3)
 
     async def _refresh(self) -> None:
         own, bounds, dht = self._board.own, self._board.run.boundaries, await self._directory.dht()
