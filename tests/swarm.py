@@ -158,7 +158,11 @@ class Swarm:
         logs = {process._log.name: process.log for process in self.processes}
         for name, log in logs.items() if kind or os.environ.get("SWARM_NODE_DEBUG") else ():
             print(f"--- {name}\n{log[-3000:]}")
-        crashed = [f"{name}:\n{log[-3000:]}" for name, log in logs.items() if "Traceback" in log]
+        crashed = [
+            f"{name}:\n{log[max(0, at - 500) : at + 3000]}"
+            for name, log in logs.items()
+            if (at := log.find("Traceback")) >= 0
+        ]
         assert kind or not crashed, crashed[0]
 
     def _start(self, name, arguments, host, hook):

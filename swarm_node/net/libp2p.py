@@ -1,6 +1,7 @@
 """The only module that imports hivemind: its libp2p daemon, its DHT and its key format.
 
-Private parts in use, pinned by tests/net/test_libp2p.py: `P2P._make_process_args`, `_child` and `_client.connect`.
+Private parts in use, pinned by tests/net/test_libp2p.py: `P2P._make_process_args`, `_child`, `_client.connect` and
+`_client.control._pending_calls`.
 """
 
 import asyncio
@@ -22,8 +23,16 @@ from hivemind.utils.logging import use_hivemind_log_handler
 from hivemind.utils.multiaddr import Multiaddr
 from hivemind.utils.serializer import MSGPackSerializer
 
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """A DHT search that is cut short leaves a task waiting for its end, which asyncio would report."""
+    text = record.getMessage()
+    return not (text.startswith("Task was destroyed") and "coro=<Event.wait()" in text)
+
+
 use_hivemind_log_handler("nowhere")
 logging.getLogger("hivemind").setLevel(logging.CRITICAL)
+logging.getLogger("asyncio").addFilter(_is_worth_logging)
 
 # The same for every release, so that a peer of another protocol version can be told so.
 _PROTOCOL = "/swarm-node"
@@ -102,6 +111,13 @@ class _FlaggedP2P(P2P):
         return list(P2P._make_process_args(*args, **flags, **extra))
 
 
+class _PendingCalls(dict[object, "asyncio.Future[bytes]"]):
+    """Hides calls that have just timed out. A reply to one would end hivemind's reader, and the DHT with it."""
+
+    def __contains__(self, call: object) -> bool:
+        return super().__contains__(call) and not self[call].done()
+
+
 @contextlib.contextmanager
 def _as_connection_error() -> Iterator[None]:
     try:
@@ -115,6 +131,7 @@ class Daemon:
 
     def __init__(self, p2p: Any) -> None:
         self._p2p = p2p
+        p2p._client.control._pending_calls = _PendingCalls()
         self.id: str = p2p.peer_id.to_base58()
         self.pid: int = p2p._child.pid
 

@@ -1,11 +1,13 @@
 """Pins the private parts of hivemind that net/libp2p.py leans on."""
 
 import asyncio
+import gc
+import time
 
 import psutil
 import pytest
 
-from swarm_node.net.libp2p import Daemon, DaemonOptions
+from swarm_node.net.libp2p import Daemon, DaemonOptions, Dht
 from tests.net.conftest import LOOPBACK, charter_of, echoes, gate
 
 
@@ -37,3 +39,47 @@ async def test_a_peer_is_dialled_by_address_and_a_daemons_death_is_seen(keys, st
         await caller.daemon.connect(keys[2].id, server.addresses)
     psutil.Process(server.daemon.pid).kill()
     await asyncio.wait_for(server.daemon.exited(), 30)
+
+
+@pytest.fixture
+async def pair(keys, start):
+    """A caller's daemon and DHT, and the id of a server that holds one record."""
+    charter = charter_of(keys[0])
+    server, caller = [await start(key, gate(key, charter)) for key in keys[:2]]
+    assert await echoes(caller, server)
+    theirs, ours = [await Dht.start(network.daemon, "key", lambda *_: True, False) for network in (server, caller)]
+    assert await theirs.put("server", b"value", time.time() + 600)
+    return caller.daemon, ours, server.daemon.id
+
+
+async def call_under_way(daemon):
+    pending = daemon._p2p._client.control._pending_calls
+    while not (calls := [call for call, reply in pending.items() if not reply.done()]):
+        await asyncio.sleep(0)
+    return calls[0]
+
+
+async def test_the_dht_outlives_a_reply_that_meets_its_timeout(pair):
+    daemon, dht, server = pair
+    control, ping = daemon._p2p._client.control, asyncio.create_task(dht.introduce(server))
+    timed_out = asyncio.Future()
+    timed_out.cancel()  # as it stands between a timeout and the caller's next turn
+    control._pending_calls[await call_under_way(daemon)] = timed_out
+    await ping
+    await dht.introduce(server)
+    assert await dht.get() == {"server": b"value"}
+    assert not control._read_task.done()
+
+
+async def test_a_search_that_is_cut_short_logs_nothing(pair, caplog):
+    daemon, dht, server = pair
+    await dht.introduce(server)
+    await dht.get()
+    writing = asyncio.create_task(dht.put("caller", b"value", time.time() + 600))
+    await call_under_way(daemon)
+    writing.cancel()
+    await asyncio.wait([writing])
+    del writing
+    await dht.get()
+    gc.collect()
+    assert not caplog.records
