@@ -15,6 +15,7 @@ class Variant:
 
 
 ADAMW, MUON = "training.optimizer=adamw", "training.optimizer=muon"
+NO_PREDICTION = "training.predict_weights=false"
 FP32_DELTAS = "compression.deltas=fp32"
 LONG_ROUNDS = "diloco.tokens_per_round=192000"  # 125 inner steps
 LONGER_ROUNDS = "diloco.tokens_per_round=384000"  # 250
@@ -26,12 +27,14 @@ VARIANTS = {
     "adamw-4": Variant("one process, AdamW, batch of 4 replicas", 0, (ADAMW,), replicas=4, against=None),
     "swarm-4": Variant("2 stages x 4 replicas", 8, replicas=4, against="adamw-4"),
     "swarm-adamw": Variant("2 x 2, AdamW", overrides=(ADAMW,), against="adamw"),
-    "no-prediction": Variant("2 x 2, no weight prediction", overrides=("training.predict_weights=false",)),
+    "no-prediction": Variant("2 x 2, no weight prediction", overrides=(NO_PREDICTION,)),
+    "adamw-no-prediction": Variant(
+        "2 x 2, AdamW, no weight prediction", overrides=(ADAMW, NO_PREDICTION), against="swarm-adamw"
+    ),
     "uint4": Variant(
         "2 x 2, uint4 activations and gradients",
         overrides=("compression.activations=uint4", "compression.gradients=uint4"),
     ),
-    "fp32-deltas": Variant("2 x 2, fp32 deltas", overrides=(FP32_DELTAS,)),
     "long-fp32": Variant("2 x 2, long rounds, fp32 deltas", overrides=(LONG_ROUNDS, FP32_DELTAS)),
     "long-uint2": Variant(
         "2 x 2, long rounds, uint2 deltas", overrides=(LONG_ROUNDS, "compression.deltas=uint2"), against="long-fp32"
