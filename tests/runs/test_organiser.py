@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from swarm_node.store.folder import Folder
 from tests import hooks
 from tests.runs.test_mistakes import refusal
 from tests.swarm import Swarm, accepted
@@ -54,6 +55,8 @@ def test_pause_resume_and_ban(swarm):
     assert "banned" in refusal(banned)
     swarm.status(lambda status: set(accepted(status)) == {stays.id}, "departure", stays)
     swarm.order("unban", banned.id)
+    given, heard = Folder(swarm.organiser.folder).orders, Folder(stays.folder).orders
+    swarm.until(lambda: heard.read_bytes() == given.read_bytes(), "spread of the order")
     swarm.contributing(banned.start())
 
 
