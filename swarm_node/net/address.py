@@ -4,6 +4,7 @@ import ipaddress
 import re
 import socket
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -112,23 +113,37 @@ def best_first(addresses: Iterable[str]) -> list[str]:
     return sorted(filter(_is_dialable, dict.fromkeys(addresses)), key=reach)[:MAX_ADDRESSES]
 
 
-def claim_port(address: str, preferred: int = 0) -> str:
-    """The address with a port that is free now; port 0 becomes `preferred`, or any if that is taken.
+def _bind(host: str, port: int) -> socket.socket:
+    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        if holder.family == socket.AF_INET6:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)
+        holder.bind((host, port))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)  # only now, so that a taken port fails
+    except OSError:
+        holder.close()
+        raise
+    return holder
 
-    The daemon shares ports (SO_REUSEPORT), so it would never report a taken one itself.
+
+def claim_port(held: ExitStack, address: str, preferred: int = 0) -> str:
+    """The address with a port that is free; port 0 becomes `preferred`, or any if that is taken.
+
+    The daemon shares ports (SO_REUSEPORT), so it would never report a taken one itself. Until `held` closes, the port
+    stays bound, or a node that starts at the same moment could be given it too.
     """
     endpoint = tcp_endpoint(address)
     if endpoint is None:
         return address
     host, port = endpoint
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host, port or preferred), family=family) as probe:
-            return f"{address.rsplit('/', 1)[0]}/{probe.getsockname()[1]}"
+        holder = held.enter_context(_bind(host, port or preferred))
     except OSError as error:
         if preferred and not port:
-            return claim_port(address)
+            return claim_port(held, address)
         raise UserError(
-            f"Cannot listen on port {port} of {host}: {str(error.strerror).split(' (')[0]}. "
+            f"Cannot listen on port {port} of {host}: {error.strerror}. "
             "Stop the program that uses it, or choose another address with --listen."
         ) from error
+    return f"{address.rsplit('/', 1)[0]}/{holder.getsockname()[1]}"

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -111,7 +111,7 @@ def ensure_identity(folder: Folder) -> Identity:
     return Identity(folder.identity)
 
 
-def listen_addresses(settings: NodeSettings, folder: Folder, fixed_port: bool) -> tuple[str, ...]:
+def listen_addresses(held: ExitStack, settings: NodeSettings, folder: Folder, fixed_port: bool) -> tuple[str, ...]:
     """With the port of the last start. A seed must have it, because its ADDR is out there."""
     check_multiaddrs(settings.listen, "--listen")
     check_multiaddrs(settings.announce, "--announce")
@@ -119,23 +119,24 @@ def listen_addresses(settings: NodeSettings, folder: Folder, fixed_port: bool) -
     port = folder.memo().port
     if fixed_port and port and first.endswith("/tcp/0"):
         first = f"{first.removesuffix('0')}{port}"
-    return (claim_port(first, port), *map(claim_port, others))
+    return (claim_port(held, first, port), *(claim_port(held, other) for other in others))
 
 
 @asynccontextmanager
 async def open_link(settings: NodeSettings, folder: Folder, mode: Mode = "plain") -> AsyncIterator[Link]:
     """The folder must be locked."""
-    listen = listen_addresses(settings, folder, fixed_port=mode == "relay")
-    identity = ensure_identity(folder)
-    folder.remember(port=(tcp_endpoint(listen[0]) or ("", 0))[1])
-    access = Access(identity.id, token=settings.invite)
-    options = DaemonOptions(listen, identity.path, settings.announce, mode, upnp=settings.upnp)
-    network = Network(options, access, settings.upload)
-    try:
-        await network.start()
-        yield Link(folder, identity, access, network)
-    finally:
-        await network.stop()
+    with ExitStack() as ports:
+        listen = listen_addresses(ports, settings, folder, fixed_port=mode == "relay")
+        identity = ensure_identity(folder)
+        folder.remember(port=(tcp_endpoint(listen[0]) or ("", 0))[1])
+        access = Access(identity.id, token=settings.invite)
+        options = DaemonOptions(listen, identity.path, settings.announce, mode, upnp=settings.upnp)
+        network = Network(options, access, settings.upload)
+        try:
+            await network.start()
+            yield Link(folder, identity, access, network)
+        finally:
+            await network.stop()
 
 
 @asynccontextmanager

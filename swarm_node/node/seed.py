@@ -42,7 +42,8 @@ async def run_seed(
             if settings.join:
                 await read_address(settings.join)
             stack.enter_context(folder.locked())
-            listen_addresses(settings, folder, fixed_port=True)  # a taken port should not cost an hour of preparation
+            with contextlib.ExitStack() as ports:  # a taken port should not cost an hour of preparation
+                listen_addresses(ports, settings, folder, fixed_port=True)
             if config and not stored_charter(folder):
                 identity = ensure_identity(folder)
                 await aio.in_daemon_thread(lambda: create_run(config, folder, identity, preparing))

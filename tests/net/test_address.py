@@ -1,4 +1,5 @@
 import socket
+from contextlib import ExitStack
 
 import pytest
 
@@ -67,8 +68,13 @@ def test_a_wrong_flag_is_named(address, flag):
 
 
 def test_a_taken_port_is_refused_if_asked_for_and_avoided_if_only_remembered():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken, ExitStack() as held:
         port = taken.getsockname()[1]
         with pytest.raises(UserError, match=f"port {port}"):
-            claim_port(f"/ip4/127.0.0.1/tcp/{port}")
-        assert int(claim_port("/ip4/127.0.0.1/tcp/0", port).rsplit("/", 1)[1]) not in (0, port)
+            claim_port(held, f"/ip4/127.0.0.1/tcp/{port}")
+        assert int(claim_port(held, "/ip4/127.0.0.1/tcp/0", port).rsplit("/", 1)[1]) not in (0, port)
+
+
+def test_nodes_that_start_together_get_different_ports():
+    with ExitStack() as held:  # were they let go, about nine pairs of these would be alike
+        assert len({claim_port(held, "/ip4/127.0.0.1/tcp/0") for _ in range(500)}) == 500
