@@ -92,7 +92,9 @@ def test_mistakes_against_a_running_seed(swarm, tmp_path):
 def start_local(folder, *flags):
     settings = [f"--set={key}={value}" for key, value in TINY.items()]
     command = [sys.executable, "-m", "swarm_node", "local", "--device=cpu", "--dir", folder, *settings, *flags]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    # Tests that a script starts in the background would pass on its ignored SIGINT.
+    hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, preexec_fn=hear)
 
 
 def test_ctrl_c_leaves_no_process_and_local_then_resumes_to_a_summary(swarm, tmp_path):
