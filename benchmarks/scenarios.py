@@ -128,6 +128,7 @@ class Bench:
         if mbit:
             self.shape(mbit)
             running.train(0.5)
+        running.train(self.round_steps / 4)  # else the window would close before the outer step's traffic ends
 
     def swarm_window(self, running: swarm.Swarm, seconds: float | None = None) -> swarm.Window:
         return running.window(running.peers[0], time.time(), seconds or self.window, max(1, self.round_steps))
