@@ -8,17 +8,21 @@ from dataclasses import dataclass
 _SMOOTHING = 0.2
 _FORGET_SECONDS = 3
 _TOLERATED_SLOWNESS = 3
+_CROWDING = 3  # beside an outer step's chunks, a microbatch waits about this many times its own time on a link
+_MOST_FOR_CROWDING = 3  # where the link is the limit anyway, more would only queue
 
 
 def smooth(average: float | None, sample: float) -> float:
     return sample if average is None else average + _SMOOTHING * (sample - average)
 
 
-def _depth(latency: float, service: float, microbatches_per_step: int) -> int:
+def _depth(latency: float, network: float, service: float, microbatches_per_step: int) -> int:
     """How many in flight keep a worker busy, when each takes it `service` and is away for `latency`."""
-    needed = 1 + latency / max(service, 1e-4)
-    # A spare one rides out jitter, and costs little staleness while all fit into one inner step.
-    return max(math.ceil(needed - 0.25), min(math.ceil(1.2 * needed), microbatches_per_step))
+    service = max(service, 1e-4)
+    needed = 1 + latency / service
+    # Spare ones ride out jitter and a crowded link, and cost little staleness while all fit into one inner step.
+    ample = 1.2 * needed + min(_CROWDING * network / service, _MOST_FOR_CROWDING)
+    return max(math.ceil(needed - 0.25), min(math.ceil(ample), microbatches_per_step))
 
 
 @dataclass(frozen=True)
@@ -57,12 +61,13 @@ class _Link:
 class Router:
     def __init__(self, microbatches_per_step: int, seed: int | None = None) -> None:
         self.latency = 0.0
+        self._network = 0.0
         self._per_step = microbatches_per_step
         self._links: dict[str, _Link] = {}
         self._random = random.Random(seed)
 
     def _slots(self, link: _Link) -> int:
-        return _depth(link.latency, link.timing.service, self._per_step) if link.timing else 1
+        return _depth(link.latency, link.network, link.timing.service, self._per_step) if link.timing else 1
 
     def _usable(self, peers: Iterable[str], now: float) -> dict[str, _Link]:
         links = {peer: self._links.setdefault(peer, _Link()) for peer in peers}
@@ -92,7 +97,7 @@ class Router:
             return 1
         usable = self._usable(peers, now)
         room = sum(self._slots(link) if peer in usable else link.outstanding for peer, link in self._links.items())
-        return max(1, min(_depth(self.latency, service, self._per_step), room))
+        return max(1, min(_depth(self.latency, self._network, service, self._per_step), room))
 
     def deadline(self, peer: str) -> float:
         """For a peer whose heartbeat goes on. One that is dead or frozen is dropped sooner."""
@@ -116,6 +121,7 @@ class Router:
         link.timing = timing
         link.queue = smooth(link.queue, max(0, seconds - link.latency))
         self.latency = smooth(self.latency or None, link.latency)
+        self._network = smooth(self._network or None, link.network)
 
     def release(self, peer: str) -> None:
         self._links[peer].outstanding -= 1

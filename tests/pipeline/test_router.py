@@ -9,13 +9,13 @@ import pytest
 from swarm_node.pipeline.router import Router, Timing
 
 
-def simulate(own, services, delay, microbatches=600, per_step=8, slower=None):
+def simulate(own, services, delay, microbatches=600, per_step=8, delay_after=None):
     """Returns the microbatches a second, each replica's share of them, and the most that were in flight."""
     router, now, own_free, under_way, most = Router(per_step, 0), 0.0, 0.0, 0, 0
     free_at, replies, waiting, done = dict.fromkeys(services, 0.0), [], [], Counter()
     while done.total() < microbatches:
-        if slower and done.total() >= 10:
-            delay = slower
+        if delay_after:
+            delay = delay_after(done.total())
         while under_way < router.window(services, own, now):
             under_way += 1
             own_free = max(own_free, now) + own
@@ -41,12 +41,23 @@ def test_the_pipe_is_kept_full_with_few_in_flight(seed):
     services = {f"peer-{index}": rng.uniform(0.3, 1.2) for index in range(rng.randint(1, 4))}
     rate, _, most = simulate(own, services, delay)
     assert rate > 0.9 * min(1 / own, sum(1 / service for service in services.values()))
-    assert most <= 3 + (max(services.values()) + delay) / own
+    assert most <= 3 + (max(services.values()) + delay) / own + min(3, 3 * delay / own)
+
+
+@pytest.mark.parametrize("per_step", [1, 2, 8])
+def test_spare_ones_never_add_a_step_of_staleness(per_step):
+    _, _, most = simulate(1, {"next": 1}, 3, per_step=per_step)
+    assert most == max(5, per_step)
 
 
 def test_a_link_that_gets_slower_is_filled_too():
-    rate, _, _ = simulate(1, {"next": 1}, 0.01, microbatches=100, slower=1.5)
+    rate, _, _ = simulate(1, {"next": 1}, 0.01, 100, delay_after=lambda done: 0.01 if done < 10 else 1.5)
     assert rate > 0.95
+
+
+def test_the_pipe_stays_full_while_an_outer_step_crowds_the_link():
+    rate, _, _ = simulate(1, {"next": 1}, 0.8, delay_after=lambda done: 3 if done % 40 > 25 else 0.8)
+    assert rate > 0.94
 
 
 def test_replicas_that_differ_four_times_are_both_used_in_full():
