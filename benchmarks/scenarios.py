@@ -123,12 +123,14 @@ class Bench:
         return [(places[0], 0, middle), (places[1], middle, self.workload.blocks)]
 
     def warm_up(self, running: swarm.Swarm, mbit: float | None = None) -> None:
-        """Past the first optimizer step, which allocates, and on a link that TCP has had time to learn."""
-        running.train(1 + 1 / self.workload.microbatches_per_step)
+        """Past the first optimizer step, which allocates, and the first downloads; on a link that TCP has learnt."""
+        running.train(1 / self.workload.microbatches_per_step)
+        running.await_downloads()
         if mbit:
             self.shape(mbit)
             running.train(0.5)
-        running.train(self.round_steps / 4)  # else the window would close before the outer step's traffic ends
+        if self.round_steps:
+            running.await_mid_round(self.round_steps)
 
     def swarm_window(self, running: swarm.Swarm, seconds: float | None = None) -> swarm.Window:
         return running.window(running.peers[0], time.time(), seconds or self.window, max(1, self.round_steps))
@@ -188,7 +190,7 @@ def replicas(bench: Bench) -> Iterator[Sample]:
     settings: dict[str, object] = {"diloco.tokens_per_round": 2 * REPLICA_STEPS * bench.workload.step_tokens}
     with bench.start_swarm(seed, [(place, 0, bench.workload.blocks) for place in homes], settings) as running:
         bench.warm_up(running, HOME_MBIT)
-        running.train(REPLICA_STEPS / 4)  # windows open well into a round, so that each holds a whole outer step
+        running.await_mid_round(REPLICA_STEPS)
         for _ in range(bench.repeats):
             since = time.time()
             windows = [running.window(peer, since, bench.window, REPLICA_STEPS) for peer in running.peers]

@@ -104,6 +104,21 @@ class Swarm:
         goal = self.peers[0].latest()["tokens"] + steps * self.workload.step_tokens
         self.wait(lambda: self.peers[0].latest()["tokens"] >= goal)
 
+    def await_downloads(self) -> None:
+        """Wait until the seed and the backups have their first copies: a whole inner step passes without a chunk."""
+
+        def sent() -> int:
+            return sum(peer.latest().get("bytes_sent", {}).get("transfer", 0) for peer in self.peers)
+
+        before = None
+        while before != (before := sent()):
+            self.train(1)
+
+    def await_mid_round(self, steps: int) -> None:
+        """So that a window of one round of `steps` holds all of an outer step."""
+        done = self.peers[0].latest()["tokens"] / self.workload.step_tokens
+        self.train((steps / 2 - done) % steps)
+
     def window(self, peer: Peer, since: float, seconds: float, steps: int = 1) -> Window:
         """Wait for a window that opens after the unix time `since`."""
         step_tokens = self.workload.step_tokens
