@@ -234,6 +234,7 @@ def codecs(bench: Bench) -> Iterator[Sample]:
     for codec in ("uint8", "uint4"):
         settings: dict[str, object] = {"compression.activations": codec, "compression.gradients": codec}
         settings["training.total_tokens"] = bench.workload.step_tokens
+        settings["data.validation_fraction"] = 0  # its microbatches would count as bytes, and not as elements
         with bench.start_swarm(bench.loopback[2], bench.halves(bench.loopback), settings) as running:
             totals = running.finish()
         elements = 2 * totals[0]["tokens"] * bench.workload.width  # activations out, gradients back
