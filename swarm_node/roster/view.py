@@ -94,9 +94,10 @@ class View:
             seen = sum(beat.witnessed.get(peer, 0) for other, beat in self.beats.items() if other != peer)
             beat = self.beats.get(peer)
             if beat and beat.span == (0, len(self.stages)):
-                # A peer with the whole model has no witness, so it is held to the group's pace and its own speed.
-                speeds = [self.beats[other].speed for other in claims if other in self.beats]
-                faster = max(1, beat.speed / max(statistics.median_low(speeds), 1))
+                # A peer with the whole model has no witness, so it is held to the group's pace and its own.
+                # Not to its `speed`, which starts as a guess that can be many times too high.
+                rates = [self.beats[other].report.tokens_per_second for other in claims if other in self.beats]
+                faster = max(1, beat.report.tokens_per_second / max(statistics.median_low(rates), 1))
                 limit = int(8 * typical * faster) if others else claim
             else:
                 limit = max(4 * typical, 2 * seen)

@@ -5,7 +5,7 @@ import pytest
 
 from swarm_node.diloco.arithmetic import screen
 from swarm_node.net.access import Orders
-from swarm_node.roster.heartbeat import Heartbeat
+from swarm_node.roster.heartbeat import Heartbeat, Report
 from swarm_node.roster.view import View
 from tests.simulation.toys import MICROBATCH, toy_run
 
@@ -68,8 +68,9 @@ def test_a_flipped_delta_stays_when_the_plain_mean_is_asked_for():
     assert screened(rows, tokens, robust=False)[0] == pytest.approx([0.25] * 4)
 
 
-def credible(claims, witnessed=None, span=(1, 2), speeds=None):
-    beats = {peer: Heartbeat(span=span, speed=(speeds or {}).get(peer, 1)) for peer in claims}
+def credible(claims, witnessed=None, span=(1, 2), rates=None, speeds=None):
+    reports = {peer: Report(tokens_per_second=(rates or {}).get(peer, 1)) for peer in claims}
+    beats = {peer: Heartbeat(span=span, speed=(speeds or {}).get(peer, 1), report=reports[peer]) for peer in claims}
     beats |= {"w": Heartbeat(witnessed=witnessed or {})}
     return View(toy_run(round_tokens=ROUND), beats, Orders(format=1, run="")).credible(1, claims)
 
@@ -79,6 +80,11 @@ def test_a_claim_a_thousand_times_too_high_is_cut_to_the_others(span):
     honest_claims = dict.fromkeys("abcd", 250)
     witnessed = dict.fromkeys("abcd", 500) if span[0] else {}
     assert credible(honest_claims | {"a": 250_000}, witnessed, span) == honest_claims
+
+
+def test_a_newcomers_guess_at_its_speed_excuses_no_claim():
+    honest_claims = dict.fromkeys("abcd", 250)
+    assert credible(honest_claims | {"a": 250_000}, span=(0, 2), speeds={"a": 1000}) == honest_claims
 
 
 def test_a_lone_replicas_claim_is_held_to_what_its_neighbours_saw():
@@ -96,7 +102,7 @@ def test_a_lone_replicas_claim_is_held_to_what_its_neighbours_saw():
     ],
 )
 def test_honest_uneven_claims_stand(claims, witnessed, span):
-    assert credible(claims, witnessed, span, speeds=claims) == claims
+    assert credible(claims, witnessed, span, rates=claims) == claims
 
 
 def test_work_whose_witnesses_have_died_is_still_committed():
