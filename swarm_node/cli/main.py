@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import typer
 
-from swarm_node.cli import nodes, orders, tools
+from swarm_node.cli import checks, nodes, orders, tools
 from swarm_node.cli.process import guarded
 
 _COMMANDS: list[Callable[..., None]] = [
     *(nodes.local, nodes.seed, tools.status, tools.export, tools.evaluate, tools.generate),
-    *(tools.check, tools.prepare, tools.doctor, nodes.health),
+    *(checks.check, tools.prepare, checks.doctor, nodes.health),
     *(orders.invite, orders.revoke, orders.ban, orders.unban, orders.pause, orders.resume, orders.stop),
     orders.rollback,
 ]

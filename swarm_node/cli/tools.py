@@ -1,4 +1,4 @@
-"""The commands that look at a run, a config or a model."""
+"""The commands that look at a run, its data or its model."""
 
 import json
 from pathlib import Path
@@ -80,18 +80,6 @@ def generate(
     print("\n".join(printable(line.expandtabs(), len(text) * 8) for line in text.split("\n")))
 
 
-def check(config: options.Config = None, overrides: options.Set = None) -> None:
-    """Show a config's stages, memory and traffic, with nothing allocated."""
-    from rich.console import Console
-
-    from swarm_node.config.load import load_config
-
-    loaded = load_config(config, overrides or [])
-    from swarm_node.tools import check as tool
-
-    Console().print(tool.render(tool.check(loaded)))
-
-
 def prepare(
     out: Annotated[Path, Option(metavar="FOLDER", help="Where to write the shards.")],
     config: options.Config = None,
@@ -105,23 +93,3 @@ def prepare(
     with progress() as bar:
         write_prepared(load_config(config, overrides or []), out, bar.preparing)
     print(f"Wrote {out}.")
-
-
-def doctor(
-    join: options.MaybeJoin = None,
-    folder: options.Dir = options.PEER_DIR,
-    device: options.Device = None,
-    invite: options.Invite = None,
-) -> None:
-    """Check that this machine can take part, and say what to do if not."""
-    from swarm_node.tools.doctor import examine
-
-    async def run() -> int:
-        failures = 0
-        async for finding in examine(join, folder.expanduser(), device, invite):
-            failures += finding.level == "FAIL"
-            print(f"{finding.level:<5}{finding.subject:<13}{printable(finding.text)}", flush=True)
-        return failures
-
-    if failures := run_async(run()):
-        raise UserError(f"{failures} check{'s' * (failures > 1)} failed. Each line above says what to do.")
