@@ -108,18 +108,20 @@ def slow_down(factor):
         return result
 
     for name in ("forward", "backward", "to_the_end"):
-        wrap(f"swarm_node.pipeline.span:Span.{name}", around)
+        wrap(f"swarm_node.pipeline.span:StageChain.{name}", around)
 
 
 def run_out_of_memory(unless):
-    """Fail every forward, unless the span is `frugal` or is `short`."""
+    """Fail every forward, unless the span is set to `recompute` or is `short`."""
 
     def around(original, span, *arguments):
-        if not {"frugal": span.replicas[min(span.replicas)].stage.frugal, "short": len(span.replicas) == 1}[unless]:
+        if not {"recompute": span.replicas[min(span.replicas)].stage.recompute, "short": len(span.replicas) == 1}[
+            unless
+        ]:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return original(span, *arguments)
 
-    wrap("swarm_node.pipeline.span:Span._start", around)
+    wrap("swarm_node.pipeline.span:StageChain._start", around)
 
 
 def fill_disk_while(flag):
@@ -212,4 +214,4 @@ def pace(seconds):
         time.sleep(seconds)
         return original(*arguments)
 
-    wrap("swarm_node.pipeline.span:Span._backpropagate", around)
+    wrap("swarm_node.pipeline.span:StageChain._backpropagate", around)

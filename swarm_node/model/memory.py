@@ -21,7 +21,7 @@ _CUDA_SLACK = 1.05
 
 
 def loss_chunk_tokens(vocab_size: int) -> int:
-    """Tokens whose logits a frugal stage holds at once. Every chunk pays for a whole gradient of the head."""
+    """Tokens whose logits a recomputing stage holds at once. Every chunk pays for a whole gradient of the head."""
     return max(256, _LOGITS_A_CHUNK // vocab_size)
 
 
@@ -77,7 +77,7 @@ class MemoryPlanner:
             largest, ours = max(sizes, default=0), (int(size * self._row_share) for size in kept)
             self._stages.append(_StageNeeds(sum(sizes), held, weights, optimizer, largest, blocks, *ours))
 
-    def plan(self, lo: int, hi: int, in_flight: int, frugal: bool) -> MemoryPlan:
+    def plan(self, lo: int, hi: int, in_flight: int, recompute: bool) -> MemoryPlan:
         """For stages `lo:hi`, with `in_flight` microbatches between their forward and their backward."""
         stages = self._stages[lo:hi]
         ends_model = hi == len(self._stages)
@@ -92,14 +92,14 @@ class MemoryPlanner:
         if self._run.model.reversible and not ends_model:
             device += block + 6 * hidden  # one block is undone at a time, and nothing waits on the device
         else:
-            kept = sum(stage.blocks * hidden if frugal else stage.kept for stage in stages)
+            kept = sum(stage.blocks * hidden if recompute else stage.kept for stage in stages)
             # A span that ends the model runs each backward straight after its forward; the others only queue.
             device += kept * (1 if ends_model else in_flight) + 2 * hidden * in_flight
 
         # A gradient exists by itself before it is added to the sum; under autocast, in both types.
         gradient = (6 if self._half else 4) * max(stage.largest_tensor for stage in stages)
-        passing = gradient + block // 4 + (block if frugal else 0)
-        device += max(passing, self._loss_bytes(frugal)) if ends_model else passing
+        passing = gradient + block // 4 + (block if recompute else 0)
+        device += max(passing, self._loss_bytes(recompute)) if ends_model else passing
 
         if self._cuda:
             device = int(device * _CUDA_SLACK) + _CUDA_WORKSPACE
@@ -109,9 +109,9 @@ class MemoryPlanner:
             briefly = self._devices * max(briefly, *(8 * stage.trained for stage in stages))
         return MemoryPlan(device=device, host=_HOST_BYTES_AN_ELEMENT * trained + briefly)
 
-    def _loss_bytes(self, frugal: bool) -> int:
+    def _loss_bytes(self, recompute: bool) -> int:
         model, tokens = self._run.model, int(self._run.config.microbatch_tokens * self._row_share)
-        chunk = min(tokens, loss_chunk_tokens(model.vocab_size)) if frugal else tokens
+        chunk = min(tokens, loss_chunk_tokens(model.vocab_size)) if recompute else tokens
         logits = chunk * model.vocab_size
         head = 0 if self._run.config.model.lora else model.vocab_size * model.width
         cast = 2 * head if self._half else 0

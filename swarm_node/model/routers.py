@@ -43,7 +43,7 @@ class Routers:
             router.register_forward_hook(partial(self._note, layer, index))
 
     def _note(self, layer: int, index: int, _router: nn.Module, _inputs: Any, output: Any) -> None:
-        # No arithmetic here: a frugal stage runs its blocks again, and must find the same operations.
+        # No arithmetic here: a recomputing stage runs its blocks again, and must find the same operations.
         if self._logits is not None:
             self._logits[layer] = output if isinstance(output, Tensor) else output[index]
 

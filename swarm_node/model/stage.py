@@ -46,7 +46,7 @@ class Stage:
     """Takes over a pruned model. Use it from one thread at a time.
 
     A forward leaves no state behind, so any number may wait for their backwards. Parameters are read when they are
-    used: with `frugal`, that is in the backward too.
+    used: with `recompute`, that is in the backward too.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Stage:
         self.names = list(named)
         self.trainable: list[nn.Parameter] = list(named.values())
         self.block_matrices = [is_block_matrix(anatomy, name, list(value.shape)) for name, value in named.items()]
-        self.frugal = False
+        self.recompute = False
         self.routers = routers
         self.device = next(model.parameters()).device
 
@@ -118,12 +118,12 @@ class Stage:
         if self.last and targets is None:
             raise ValueError("the last stage needs targets")
         arguments = self.block_arguments(inputs.shape[0], inputs.shape[1])
-        frugal = self.frugal and torch.is_grad_enabled()
+        recompute = self.recompute and torch.is_grad_enabled()
         watched = self.routers.adding_losses(router_losses) if self.routers and router_losses is not None else None
         with watched or nullcontext(), self.autocast():
             hidden = self.embed(inputs) if self.first else inputs
             for block, rest in zip(self.blocks, arguments, strict=True):
-                if frugal:
+                if recompute:
                     hidden = self._recomputed(partial(self.run_block, block, rest), hidden)
                 else:
                     hidden = self.run_block(block, rest, hidden)
@@ -191,7 +191,7 @@ class Stage:
 
     def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         size = loss_chunk_tokens(self._model.config.vocab_size)
-        if not self.frugal or len(targets) <= size:
+        if not self.recompute or len(targets) <= size:
             return self._summed_loss(hidden, targets) / len(targets)
         chunks = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.stack([self._recomputed(self._summed_loss, *chunk) for chunk in chunks]).sum() / len(targets)

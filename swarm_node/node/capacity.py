@@ -26,7 +26,7 @@ _CACHE_BYTES = 1 << 30
 @dataclass(frozen=True)
 class Load:
     in_flight: int
-    frugal: bool
+    recompute: bool
 
 
 class Capacity:
@@ -66,7 +66,7 @@ class Capacity:
         return bounds.index(blocks[0]), bounds.index(blocks[1])
 
     def _problem(self, span: Span, load: Load) -> str | None:
-        plan, stages = self._planner.plan(*span, load.in_flight, load.frugal), self._run.model.stages
+        plan, stages = self._planner.plan(*span, load.in_flight, load.recompute), self._run.model.stages
         on_cpu = self.devices[0].type == "cpu"
         memory, ram = (len(self.devices) * plan.device + plan.host,) * 2 if on_cpu else (plan.device, plan.host)
         backup = max((stage.size for stage in stages[: span[0]] + stages[span[1] :]), default=0) // 2
@@ -111,7 +111,7 @@ class Capacity:
         if self._lightest:
             return Load(_FEWEST_IN_FLIGHT, True)
         most = max(MAX_IN_FLIGHT, self._run.config.training.in_flight or 0)
-        loads = [Load(n, frugal) for frugal in (False, True) for n in range(most, _FEWEST_IN_FLIGHT - 1, -1)]
+        loads = [Load(n, recompute) for recompute in (False, True) for n in range(most, _FEWEST_IN_FLIGHT - 1, -1)]
         return next((load for load in loads if self._problem(span, load) is None), Load(1, True))
 
     def lighten(self) -> bool:

@@ -56,7 +56,7 @@ class Hosting:
         """Until cancelled. Raises `OutOfMemory` if even the lightest load does not fit."""
         capacity = self._capacity
         load = capacity.load_for(self.span)
-        job = Job(self._member.run, self.span, capacity.precision, load.frugal)
+        job = Job(self._member.run, self.span, capacity.precision, load.recompute)
         engine: Engine = Team(job, capacity.crew) if capacity.crew else OneDevice(job, capacity.devices[0])
         self._engine = engine
         try:
@@ -170,7 +170,7 @@ class Hosting:
         self._shrunk_at = aio.now()
         if min(worker.capacity, worker.in_flight) > 2 and not worker.ends_model:
             worker.capacity = max(2, min(worker.capacity, worker.in_flight) // 2)
-        elif not self._engine.become_frugal():
+        elif not self._engine.start_recomputing():
             if worker.capacity == 1 or worker.ends_model:
                 return self.crashed(OutOfMemory())
             worker.capacity = 1

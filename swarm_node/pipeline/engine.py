@@ -16,8 +16,8 @@ from swarm_node.model.load import load_stage
 from swarm_node.model.skeleton import Model
 from swarm_node.model.stage import Stage
 from swarm_node.pipeline.port import Port
-from swarm_node.pipeline.reversible import ReversibleSpan
-from swarm_node.pipeline.span import Inputs, Reply, Span
+from swarm_node.pipeline.reversible import ReversibleChain
+from swarm_node.pipeline.span import Inputs, Reply, StageChain
 from swarm_node.replica.handle import Weights
 from swarm_node.replica.replica import Replica
 from swarm_node.roster.heartbeat import Gauges
@@ -28,7 +28,7 @@ class Job:
     run: Run
     span: tuple[int, int]
     precision: Precision
-    frugal: bool
+    recompute: bool
 
     @property
     def ends_model(self) -> bool:
@@ -36,7 +36,7 @@ class Job:
 
 
 class Passes(Protocol):
-    """As `Span`. What stands for a microbatch in flight is the engine's own affair."""
+    """As `StageChain`. What stands for a microbatch in flight is the engine's own affair."""
 
     def forward(self, stages: Sequence[int], inputs: Inputs, train: bool) -> tuple[Any, Tensor]: ...
 
@@ -60,7 +60,7 @@ class Engine(Protocol):
     def load(self, index: int, files: Mapping[str, Path], initial: bool, optimizer: Path) -> Weights:
         """On the compute thread, once for each stage of the span."""
 
-    def become_frugal(self) -> bool:
+    def start_recomputing(self) -> bool:
         """Whether it could, and was not already."""
 
     def memory_in_use(self) -> int: ...
@@ -76,7 +76,7 @@ class OneDevice:
         self.replicas: dict[int, Replica] = {}
         self._job = job
         self._device = device
-        kind = ReversibleSpan if job.run.model.reversible else Span
+        kind = ReversibleChain if job.run.model.reversible else StageChain
         self.passes = kind(job.run, self.replicas, self._port(), job.precision)
 
     def _port(self) -> Port:
@@ -93,14 +93,14 @@ class OneDevice:
 
     def load(self, index: int, files: Mapping[str, Path], initial: bool, optimizer: Path) -> Replica:
         replica = self.replicas[index] = self._replica(index, files, initial)
-        replica.stage.frugal = self._job.frugal
+        replica.stage.recompute = self._job.recompute
         replica.load_optimizer(optimizer)
         return replica
 
-    def become_frugal(self) -> bool:
-        lavish = [replica.stage for replica in self.replicas.values() if not replica.stage.frugal]
+    def start_recomputing(self) -> bool:
+        lavish = [replica.stage for replica in self.replicas.values() if not replica.stage.recompute]
         for stage in lavish:
-            stage.frugal = True
+            stage.recompute = True
         return bool(lavish)
 
     def memory_in_use(self) -> int:

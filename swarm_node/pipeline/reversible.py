@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from swarm_node.model.stage import Stage
-from swarm_node.pipeline.span import Flight, Inputs, Reply, Span
+from swarm_node.pipeline.span import Flight, Inputs, Reply, StageChain
 from swarm_node.roster.heartbeat import Gauges
 
 _SMOOTHING = 0.1
@@ -26,7 +26,7 @@ def _rewind(stage: Stage, outputs: Tensor, gradient: Tensor) -> tuple[Tensor, Te
     return outputs, gradient
 
 
-class ReversibleSpan(Span):
+class ReversibleChain(StageChain):
     """One that ends the model has nothing in flight, so it backpropagates as usual, and only returns its inputs."""
 
     _error: Tensor | None = None

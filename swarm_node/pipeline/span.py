@@ -33,7 +33,7 @@ class Flight:
     router_losses: list[Tensor] = field(default_factory=list)
 
 
-class Span:
+class StageChain:
     """A microbatch names the `stages` that it takes: it may enter after the first, and layer drop leaves some out."""
 
     def __init__(self, run: Run, replicas: dict[int, Replica], port: Port, precision: Precision) -> None:

@@ -123,7 +123,7 @@ class Team:
         self.call("load", index, files, initial, optimizer)
         return self._replicas[index]
 
-    def become_frugal(self) -> bool:
+    def start_recomputing(self) -> bool:
         return False
 
     def memory_in_use(self) -> int:

@@ -31,7 +31,7 @@ class StageReport:
     parameters: int
     cost_share: float
     device: int
-    frugal_device: int
+    recompute_device: int
     host: int
 
 
@@ -41,7 +41,7 @@ class CardReport:
 
     gigabytes: int
     blocks: tuple[int, int] | None
-    frugal: bool
+    recompute: bool
     host: int
     cards_to_cover: int | None
 
@@ -80,9 +80,9 @@ def check(config: RunConfig) -> Report:
 
     cost, stages = sum(stage.cost for stage in spec.stages), []
     for index, stage in enumerate(spec.stages):
-        plain, frugal = (planner.plan(index, index + 1, in_flight, frugal) for frugal in (False, True))
+        plain, recompute = (planner.plan(index, index + 1, in_flight, recompute) for recompute in (False, True))
         size = stage.size + stage.frozen
-        stages.append(StageReport(stage.blocks, size, stage.cost / cost, plain.device, frugal.device, plain.host))
+        stages.append(StageReport(stage.blocks, size, stage.cost / cost, plain.device, recompute.device, plain.host))
 
     shape = (config.training.microbatch_size, config.data.sequence_length, spec.width)
     forward = tensors.encoded_size(config.compression.activations, shape) / config.microbatch_tokens + _LABEL_BYTES
@@ -116,7 +116,7 @@ def _fit_card(planner: MemoryPlanner, stages: list[StageReport], gigabytes: int,
         (lo, hi)
         for lo in range(count)
         for hi in range(lo + 1, count + 1)
-        if any(planner.plan(lo, hi, in_flight, frugal).device <= room for frugal in (True, False))
+        if any(planner.plan(lo, hi, in_flight, recompute).device <= room for recompute in (True, False))
     ]
     if not spans:
         return CardReport(gigabytes, None, False, 0, None)
@@ -125,7 +125,7 @@ def _fit_card(planner: MemoryPlanner, stages: list[StageReport], gigabytes: int,
         if lo in cards:
             cards[hi] = min(cards.get(hi, count), cards[lo] + 1)
     lo, hi = max(spans, key=lambda span: stages[span[1] - 1].blocks[1] - stages[span[0]].blocks[0])
-    plan = planner.plan(lo, hi, in_flight, frugal=False)
+    plan = planner.plan(lo, hi, in_flight, recompute=False)
     blocks = stages[lo].blocks[0], stages[hi - 1].blocks[1]
     return CardReport(gigabytes, blocks, plan.device > room, plan.host, cards.get(count))
 
@@ -147,9 +147,9 @@ def _table(*columns: str) -> Table:
 
 
 def render(report: Report) -> RenderableType:
-    stages = _table("stage", "blocks", "parameters", "compute", "GPU", "GPU, frugal", "RAM")
+    stages = _table("stage", "blocks", "parameters", "compute", "GPU", "GPU, recomputing", "RAM")
     for index, stage in enumerate(report.stages):
-        memory = map(_bytes, (stage.device, stage.frugal_device, stage.host))
+        memory = map(_bytes, (stage.device, stage.recompute_device, stage.host))
         stages.add_row(
             str(index), "{}:{}".format(*stage.blocks), _count(stage.parameters), f"{stage.cost_share:.0%}", *memory
         )
@@ -158,7 +158,7 @@ def render(report: Report) -> RenderableType:
     for card in report.cards:
         span = "no stage fits"
         if card.blocks:
-            span = "blocks {}:{}".format(*card.blocks) + (", frugal" if card.frugal else "")
+            span = "blocks {}:{}".format(*card.blocks) + (", recomputing" if card.recompute else "")
         cards.add_row(
             f"{card.gigabytes} GB", span, _bytes(card.host) if card.blocks else "-", str(card.cards_to_cover or "-")
         )
@@ -174,7 +174,7 @@ def render(report: Report) -> RenderableType:
     parts: list[RenderableType] = [
         Text(title, style="bold"),
         stages,
-        Text(f"With {report.in_flight} microbatches in flight. Frugal recomputes activations to save memory."),
+        Text(f"With {report.in_flight} microbatches in flight. Recomputing activations saves memory."),
         cards,
         Text(
             f"Between two peers, a token takes {_bytes(report.activation_bytes)} forward and "

@@ -27,9 +27,9 @@ def test_stages_give_the_cpus_loss_and_never_wait_for_the_card(name, precision, 
     assert tiny.chain(stages, tokens).item() == pytest.approx(expected, abs=1e-4 if precision == "fp32" else 0.02)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for frugal in (False, True):
+        for recompute in (False, True):
             for stage in stages:
-                stage.frugal = frugal
+                stage.recompute = recompute
             tiny.chain(stages, tokens).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -49,12 +49,12 @@ def test_the_peak_is_within_a_fifth_of_the_plan(model, tmp_path):
     run = tiny.make_run(tmp_path, {"config": model}, 1024, microbatch_size=4)
     precision, ratios = choose_precision("auto", card), {}
     for index in (0, 1):
-        for frugal in (False, True):
+        for recompute in (False, True):
             gc.collect()
             torch.cuda.reset_peak_memory_stats(card)
             before = torch.cuda.memory_allocated(card)
-            train(run, index, card, precision, frugal)
-            plan = MemoryPlanner(run, "cuda", precision).plan(index, index + 1, IN_FLIGHT, frugal)
-            ratios[index, frugal] = round((torch.cuda.max_memory_allocated(card) - before) / plan.device, 2)
+            train(run, index, card, precision, recompute)
+            plan = MemoryPlanner(run, "cuda", precision).plan(index, index + 1, IN_FLIGHT, recompute)
+            ratios[index, recompute] = round((torch.cuda.max_memory_allocated(card) - before) / plan.device, 2)
     print("peak / plan:", ratios)
     assert all(0.8 <= ratio <= 1.2 for ratio in ratios.values()), ratios

@@ -14,9 +14,9 @@ def test_split_and_export_equal_the_unsplit_model(name, tmp_path):
     expected = tiny.plain_loss(model, tokens)
     expected.backward()
 
-    for frugal in (False, True):
+    for recompute in (False, True):
         for stage in stages:
-            stage.frugal = frugal
+            stage.recompute = recompute
         torch.testing.assert_close(tiny.chain(stages, tokens), expected)
         torch.testing.assert_close(tiny.gradients(stages, tokens), {key: p.grad for key, p in model.named_parameters()})
 

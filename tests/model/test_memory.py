@@ -21,10 +21,10 @@ def sized(name, width, blocks, vocab):
     return {"model_type": name, **sizes, **({"intermediate_size": 3 * width} if name == "llama" else {})}
 
 
-def train(run, index, device, precision, frugal):
+def train(run, index, device, precision, recompute):
     """Holds what the plan says that a replica holds, through two steps."""
     stage = load_stage(run, index, device, precision, {}, initial=True)
-    stage.frugal = frugal
+    stage.recompute = recompute
     for parameter in stage.trainable:
         parameter.grad = torch.zeros_like(parameter)
     versions = [] if stage.last else [torch.empty(run.model.stages[index].size, device=device) for _ in range(2)]
@@ -58,9 +58,11 @@ def test_the_peak_is_within_a_fifth_of_the_plan(model, length, precision, tmp_pa
     run = tiny.make_run(tmp_path, {"config": model}, length, microbatch_size=4)
     planner, ratios = MemoryPlanner(run, "cpu", precision), {}
     for index in (0, 1):
-        for frugal in (False, True):
-            plan = planner.plan(index, index + 1, IN_FLIGHT, frugal)
-            ratios[index, frugal] = round(peak_of(train, run, index, tiny.CPU, precision, frugal) / plan.device, 2)
+        for recompute in (False, True):
+            plan = planner.plan(index, index + 1, IN_FLIGHT, recompute)
+            ratios[index, recompute] = round(
+                peak_of(train, run, index, tiny.CPU, precision, recompute) / plan.device, 2
+            )
     print("peak / plan:", ratios)
     assert all(0.8 <= ratio <= 1.2 for ratio in ratios.values()), ratios
 

@@ -34,7 +34,7 @@ def test_lora_starts_at_the_base_and_exports_as_adapter_or_merged(name, tmp_path
     loss, plain = tiny.chain(stages, tokens), tiny.gradients(stages, tokens)
     assert abs(loss - tiny.plain_loss(base, tokens)) > 1e-4
     for stage in stages:
-        stage.frugal = True
+        stage.recompute = True
     torch.testing.assert_close(tiny.gradients(stages, tokens), plain)
     for merge in (True, False):
         out = tiny.export(run, stages, tmp_path, tmp_path / "out", merge=merge)

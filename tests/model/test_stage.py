@@ -49,10 +49,10 @@ def test_a_stage_without_initial_weights_works_once_they_are_filled(llama):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("frugal", [False, True])
-def test_weights_may_be_swapped_while_forwards_are_outstanding(llama, precision, frugal):
+@pytest.mark.parametrize("recompute", [False, True])
+def test_weights_may_be_swapped_while_forwards_are_outstanding(llama, precision, recompute):
     stage = load_stage(llama[0], 0, tiny.CPU, precision, {}, initial=True)
-    stage.frugal = frugal
+    stage.recompute = recompute
     old = torch.cat([p.detach().flatten() for p in stage.trainable])
     versions, total = [old, old * 1.5], torch.zeros_like(old)
     sizes = [p.numel() for p in stage.trainable]
@@ -91,7 +91,7 @@ def test_a_chunked_loss_equals_the_plain_one(llama, monkeypatch):
     stages, tokens = tiny.load_stages(*llama), tiny.rows(batch=50)
     assert tokens[:, 1:].numel() > 2 * memory.loss_chunk_tokens(tiny.VOCAB)
     expected = tiny.chain(stages, tokens), tiny.gradients(stages, tokens)
-    stages[-1].frugal = True
+    stages[-1].recompute = True
     torch.testing.assert_close((tiny.chain(stages, tokens), tiny.gradients(stages, tokens)), expected)
 
 
@@ -124,9 +124,9 @@ def test_dropout_is_on_when_asked_for_and_is_recomputed_alike(tmp_path):
     stages, tokens = tiny.load_stages(run, tmp_path), tiny.rows()
     assert tiny.chain(stages, tokens) != tiny.chain(stages, tokens)
     found = []
-    for frugal in (False, True):
+    for recompute in (False, True):
         for stage in stages:
-            stage.frugal = frugal
+            stage.recompute = recompute
         torch.manual_seed(0)
         found.append(tiny.gradients(stages, tokens))
     torch.testing.assert_close(*found)

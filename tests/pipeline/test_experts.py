@@ -27,9 +27,9 @@ def by_the_book(model, rows):
 @pytest.mark.parametrize(("family", "chosen"), [("mixtral", 2), ("qwen3_moe", 1), ("olmoe", 2)])
 def test_gradients_are_the_same_in_1_2_and_4_stages(family, chosen, tmp_path):
     rows, expected = tiny.rows(), None
-    for stages, frugal in ((1, False), (2, True), (4, False)):
+    for stages, recompute in ((1, False), (2, True), (4, False)):
         run = engines.make_run(tmp_path, tiny.family(family, num_experts_per_tok=chosen), stages, **WEIGHTS)
-        chain = engines.load(run, frugal=frugal)
+        chain = engines.load(run, recompute=recompute)
         expected = expected or by_the_book(tiny.unsplit(run, engines.stages(chain)), rows)
         assert engines.train(chain, rows) == pytest.approx(expected[0], rel=1e-6)
         engines.assert_same(engines.gradients(chain), expected[1])

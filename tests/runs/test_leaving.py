@@ -9,7 +9,7 @@ import pytest
 from tests import hooks
 from tests.swarm import accepted, hosts
 
-SPAN, LEADER = "swarm_node.pipeline.span:Span", "swarm_node.diloco.leader:Leader"
+SPAN, LEADER = "swarm_node.pipeline.span:StageChain", "swarm_node.diloco.leader:Leader"
 KEEPERS = "swarm_node.diloco.keeper:Keepers"
 
 DEATHS = {
@@ -126,7 +126,7 @@ def test_a_stage_that_nobody_holds_is_reported_and_never_initialised_again(swarm
     swarm.contributing(newcomer)
 
 
-@pytest.mark.parametrize(("fits_if", "blocks"), [("frugal", 2), ("short", 1)])
+@pytest.mark.parametrize(("fits_if", "blocks"), [("recompute", 2), ("short", 1)])
 def test_out_of_memory_shrinks_the_load_and_then_the_span(swarm, fits_if, blocks):
     swarm.seed()
     peer = swarm.peer(hook=partial(hooks.run_out_of_memory, fits_if))

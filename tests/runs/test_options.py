@@ -130,7 +130,7 @@ def test_a_peer_with_two_devices_resumes_and_finishes_with_everyones_bytes(swarm
 @pytest.mark.slow
 def test_a_rank_that_runs_out_of_memory_makes_the_peer_load_again_with_recomputation(swarm):
     program = (
-        "from tests import hooks; hooks.run_out_of_memory('frugal'); from swarm_node.team import rank; rank.main()"
+        "from tests import hooks; hooks.run_out_of_memory('recompute'); from swarm_node.team import rank; rank.main()"
     )
     swarm.seed()
     team = swarm.peer(device="cpu,cpu", hook=partial(hooks.set_constant, "swarm_node.team.team", "_PROGRAM", program))

@@ -25,7 +25,7 @@ def record_idle(path):
 
     def load_for(original, capacity, span):
         load = original(capacity, span)
-        assert not load.frugal, "this machine has too little free memory for the test"
+        assert not load.recompute, "this machine has too little free memory for the test"
         path.write_text(str(memory("self", "VmRSS")))
         return load
 
@@ -62,7 +62,7 @@ def test_a_peers_peak_is_within_a_fifth_of_its_plan(swarm, tmp_path, width, bloc
 
     planner, ratios = MemoryPlanner(stored_charter(Folder(swarm.organiser.folder)).run, "cpu", "fp32"), []
     for peer, span, path in zip(peers, spans, idle, strict=True):
-        plan, base = planner.plan(*span, IN_FLIGHT, frugal=False), int(path.read_text())
+        plan, base = planner.plan(*span, IN_FLIGHT, recompute=False), int(path.read_text())
         peak, planned = memory(peer.pid, "VmHWM") - base, plan.device + plan.host
         ratios.append(peak / planned)
         print(f"\nstages {span}: idle {base / 1e6:.0f} MB, peak {peak / 1e6:.0f} more, plan {planned / 1e6:.0f}")

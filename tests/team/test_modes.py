@@ -41,8 +41,8 @@ def whole_gradients(chain):
     return found
 
 
-def compare(run, mode, frugal):
-    one, shared = engines.load(run), engines.load(run, kind=KINDS[mode], frugal=frugal)
+def compare(run, mode, recompute):
+    one, shared = engines.load(run), engines.load(run, kind=KINDS[mode], recompute=recompute)
     before = [replica.read() for replica in replicas(one)]
     for ours, start in zip(replicas(shared), before, strict=True):
         np.testing.assert_array_equal(ours.read(), start)
@@ -69,7 +69,7 @@ def compare(run, mode, frugal):
 
 
 @pytest.mark.parametrize(
-    ("mode", "family", "frugal"),
+    ("mode", "family", "recompute"),
     [
         *[("data", family, family == "olmoe") for family in ("gpt2", "olmoe", "reversible")],
         *[("tensor", family, family == "qwen3") for family in ("llama", "qwen3", "qwen3_moe", "reversible")],
@@ -79,10 +79,10 @@ def compare(run, mode, frugal):
         ],
     ],
 )
-def test_gradients_and_steps_are_those_of_one_device(ranks, mode, family, frugal, tmp_path):
+def test_gradients_and_steps_are_those_of_one_device(ranks, mode, family, recompute, tmp_path):
     run = engines.make_run(tmp_path, tiny.family(family), 2, **TRAINING)
     Crew.of(run, Resources(parallel=mode), [tiny.CPU] * 2)
-    ranks.run(compare, run, mode, frugal)
+    ranks.run(compare, run, mode, recompute)
 
 
 def optimizer_bytes(run, mode):
