@@ -118,7 +118,7 @@ def export(
         raise UserError("Say where the run is: give either address or dir.")
     if dtype not in ("fp32", "bf16"):
         raise UserError(f"dtype is {dtype!r}. Give 'fp32' or 'bf16'.")
-    from swarm_node.node.visitor import export_from_folder, export_from_swarm
+    from swarm_node.tools.checkpoint import export_from_folder, export_from_swarm
 
     folder = _path(out)
     if dir is not None:

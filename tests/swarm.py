@@ -44,6 +44,7 @@ FORKS.set_forkserver_preload(
         "swarm_node.node.visitor",
         "swarm_node.data.prepare",
         "swarm_node.model.describe",
+        "swarm_node.tools.checkpoint",
         "swarm_node.tools.export",
         "transformers.models.llama.modeling_llama",
         "torch._dynamo",

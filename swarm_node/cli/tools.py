@@ -41,7 +41,7 @@ def export(
     """Write the latest checkpoint as a Hugging Face model. Training can go on meanwhile."""
     if (join is None) == (folder is None):
         raise UserError("Say where the run is: give either --join ADDR or --dir DIR.")
-    from swarm_node.node.visitor import export_from_folder, export_from_swarm
+    from swarm_node.tools.checkpoint import export_from_folder, export_from_swarm
 
     if folder:
         commit = export_from_folder(folder.expanduser(), out, dtype, merge)

@@ -1,163 +1,25 @@
-"""Asking a running swarm for its status or its latest checkpoint, without joining it."""
+"""Asking a running swarm for its status, without joining it."""
 
-import asyncio
-import contextlib
-import tempfile
-from pathlib import Path
-from typing import Literal
-
-import numpy as np
-
-from swarm_node import aio
-from swarm_node.blobs import Blob, describe_file
-from swarm_node.config.run import Run
-from swarm_node.errors import BadData, UserError
+from swarm_node.errors import UserError
 from swarm_node.net.rpc import CallFailed
 from swarm_node.net.wire import Message
-from swarm_node.node.link import Link, read_address, stored_charter, visit
-from swarm_node.node.member import KEPT, MAX_REPORT_BYTES, STATUS
-from swarm_node.node.status import Status, credits
-from swarm_node.roster.roster import CONTACTS
-from swarm_node.store.blob_store import BlobStore
-from swarm_node.store.commit import Commit
-from swarm_node.store.commits import CommitStore, checkpoints_among
-from swarm_node.store.folder import Folder
-from swarm_node.store.state import map_weights, state_sizes
-from swarm_node.text import short
-from swarm_node.transfer import Transfer, Unavailable
+from swarm_node.node.link import Link, read_address, visit
+from swarm_node.node.member import MAX_REPORT_BYTES, STATUS
+from swarm_node.node.status import Status
 
-Dtype = Literal["fp32", "bf16"]
-
-_VISIT_SECONDS = 8
-_ATTEMPTS = 5
-_NO_CHECKPOINT = "There is no complete checkpoint yet: some stage has never been hosted, or is held elsewhere."
+VISIT_SECONDS = 8
 
 
 async def fetch_status(join: str, invite: str | None) -> Status:
     address = await read_address(join)
     async with visit(address, invite) as link:
-        entry, _ = await link.fetch_charter(address, _VISIT_SECONDS)
-        return await _ask_status(link, entry)
+        entry, _ = await link.fetch_charter(address, VISIT_SECONDS)
+        return await ask_status(link, entry)
 
 
-async def _ask_status(link: Link, entry: str) -> Status:
+async def ask_status(link: Link, entry: str) -> Status:
     try:
         reply = await link.network.rpc.call(entry, STATUS, Message(), 30, MAX_REPORT_BYTES)
         return Status.model_validate_json(reply.payload)
     except (CallFailed, ValueError) as error:
         raise UserError("The swarm gave no readable status. Try again, or install the organiser's release.") from error
-
-
-async def export_from_swarm(join: str, invite: str | None, out: Path, dtype: Dtype, merge: bool) -> Commit:
-    from swarm_node.tools.export import check_destination, needed_blobs
-
-    check_destination(out)
-    address = await read_address(join)
-    out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    async with visit(address, invite) as link:
-        entry, charter = await link.fetch_charter(address, _VISIT_SECONDS)
-        names = {contributor.peer: contributor.name for contributor in (await _ask_status(link, entry)).contributors}
-        with tempfile.TemporaryDirectory(prefix=".download-", dir=out.absolute().parent) as scratch:
-            blobs = BlobStore(Path(scratch))
-            transfer = Transfer(link.network.rpc, [])
-            for attempt in range(_ATTEMPTS):
-                held = await _survey(link, entry)
-                found = checkpoints_among(
-                    (c for commits in held.values() for c in commits), len(charter.run.model.stages)
-                )
-                try:
-                    if not found:
-                        raise Unavailable(_NO_CHECKPOINT)
-                    _check_sizes(charter.run, found[0])
-                    # All at once, since holders keep a state only while somebody is reading it.
-                    wanted = {c.header.state: [peer for peer in held if c in held[peer]] for c in found[0]}
-                    wanted |= {blob: list(held) for blob in needed_blobs(charter.run)}
-                    await aio.every(transfer.fetch(blobs, blob, holders) for blob, holders in wanted.items())
-                    break
-                except Unavailable as error:
-                    if attempt == _ATTEMPTS - 1:
-                        raise UserError(f"Cannot export: {error} Check that a seed is running.") from error
-                    await asyncio.sleep(1)
-            weights = [_weights(charter.run, blobs, commit) for commit in found[0]]
-            await aio.in_daemon_thread(lambda: _write(charter.run, found[0], weights, blobs, names, out, dtype, merge))
-            return found[0][0]
-
-
-async def _survey(link: Link, entry: str) -> dict[str, list[Commit]]:
-    rpc, held = link.network.rpc, {}
-
-    async def ask(peer: str) -> None:
-        with contextlib.suppress(CallFailed, BadData):
-            reply = await rpc.call(peer, KEPT, Message(), 15, MAX_REPORT_BYTES)
-            held[peer] = [Commit.parse(line) for line in reply.payload.splitlines()]
-
-    with contextlib.suppress(CallFailed):
-        link.network.book = (await rpc.call(entry, CONTACTS, Message(), 15)).peers | link.network.book
-    await aio.every(map(ask, list(link.network.book)))
-    return held
-
-
-def _check_sizes(run: Run, checkpoint: list[Commit]) -> None:
-    if any(c.header.state.size not in state_sizes(s.size) for c, s in zip(checkpoint, run.model.stages, strict=True)):
-        raise Unavailable("a peer offered a checkpoint of another model.")
-
-
-def export_from_folder(path: Path, out: Path, dtype: Dtype = "fp32", merge: bool = False) -> Commit:
-    """Safe while the folder's node is running: a state that is mapped outlives its file."""
-    from swarm_node.tools.export import check_destination, needed_blobs
-
-    check_destination(out)
-    folder = Folder(path)
-    if (charter := stored_charter(folder)) is None:
-        raise UserError(f"{path} holds no run. Give the --dir of a seed or of `swarm-node local`.")
-    run, files, names = charter.run, BlobStore(folder.files), folder.memo().names
-    if not all(map(files.has, needed_blobs(run))):
-        raise UserError(f"{path} lacks the tokenizer or the base model. Export from a seed's folder, or with --join.")
-    for _ in range(_ATTEMPTS):
-        store = CommitStore(path, len(run.model.stages))
-        store.load()
-        for checkpoint in store.checkpoints():
-            with contextlib.suppress(FileNotFoundError, ValueError):
-                weights = [_weights(run, store.blobs, commit) for commit in checkpoint]
-                if all(_is_intact(store.blobs, commit.header.state) for commit in checkpoint):
-                    _write(run, checkpoint, weights, files, names, out, dtype, merge)
-                    return checkpoint[0]
-    raise UserError(f"{_NO_CHECKPOINT} Export from a seed's folder, or with --join.")
-
-
-def _is_intact(blobs: BlobStore, state: Blob) -> bool:
-    return describe_file(blobs.path(state)) == state
-
-
-def _weights(run: Run, blobs: BlobStore, commit: Commit) -> np.ndarray:
-    return map_weights(blobs.path(commit.header.state), run.model.stages[commit.header.stage].size)
-
-
-def _write(
-    run: Run,
-    checkpoint: list[Commit],
-    weights: list[np.ndarray],
-    files: BlobStore,
-    names: dict[str, str],
-    out: Path,
-    dtype: Dtype,
-    merge: bool,
-) -> None:
-    from swarm_node.tools.export import write_export
-
-    contributors: dict[str, int] = {}
-    for peer, tokens in credits(checkpoint).items():
-        name = names.get(peer) or short(peer)
-        contributors[name] = contributors.get(name, 0) + tokens
-    tip = checkpoint[0].tip
-    write_export(
-        run,
-        weights.__getitem__,
-        files.path,
-        out,
-        dtype=dtype,
-        merge=merge,
-        round=tip.round,
-        tokens=tip.tokens,
-        contributors=contributors,
-    )

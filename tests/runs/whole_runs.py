@@ -4,8 +4,8 @@ import numpy as np
 
 from swarm_node.data.shards import open_shard
 from swarm_node.node.link import stored_charter
-from swarm_node.node.visitor import export_from_folder
 from swarm_node.store.folder import Folder
+from swarm_node.tools.checkpoint import export_from_folder
 from swarm_node.tools.evaluate import evaluate_rows
 
 MEDIUM = {
