@@ -21,7 +21,7 @@ class Weights(Protocol):
     tokens: int
     steps: int
 
-    def read(self) -> np.ndarray: ...
+    def read(self, out: np.ndarray | None = None) -> np.ndarray: ...
 
     def add(self, change: np.ndarray) -> None: ...
 
@@ -44,8 +44,9 @@ class Handle:
     def steps(self) -> int:
         return self._weights.steps
 
-    async def snapshot(self) -> tuple[np.ndarray, int, int]:
-        return await self._compute.run(Priority.OUTER, lambda: (self._weights.read(), self.tokens, self.steps))
+    async def snapshot(self, out: np.ndarray | None = None) -> tuple[np.ndarray, int, int]:
+        """The weights, and the tokens and steps behind them. `out` is filled piece by piece, so it may map a file."""
+        return await self._compute.run(Priority.OUTER, lambda: (self._weights.read(out), self.tokens, self.steps))
 
     async def shift(self, change: np.ndarray) -> None:
         await self._compute.run(Priority.OUTER, lambda: self._weights.add(change))

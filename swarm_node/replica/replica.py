@@ -1,6 +1,7 @@
 """One peer's copy of one stage: its weights, their versions, and the inner step."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -138,17 +139,25 @@ class Replica:
         if flat.is_cuda or self.overflowed:
             flat.nan_to_num_(0)
 
-    def read(self) -> np.ndarray:
-        return self._master.flat.to("cpu", copy=True).numpy()
+    def _pieces(self, array: np.ndarray) -> Iterator[tuple[Tensor, np.ndarray]]:
+        """The weights beside the same part of `array`, which may be a file that is too large to copy."""
+        for start in range(0, len(self._master.flat), _COPY_ELEMENTS):
+            yield self._master.flat[start : start + _COPY_ELEMENTS], array[start : start + _COPY_ELEMENTS]
+
+    def read(self, out: np.ndarray | None = None) -> np.ndarray:
+        out = np.empty(len(self._master.flat), np.float32) if out is None else out
+        for weights, part in self._pieces(out):
+            torch.from_numpy(part).copy_(weights)
+        return out
 
     def add(self, change: np.ndarray) -> None:
-        parts = torch.from_numpy(change).split(_COPY_ELEMENTS)
-        for weights, part in zip(self._master.flat.split(_COPY_ELEMENTS), parts, strict=True):
-            weights.add_(part.to(weights.device))
+        for weights, part in self._pieces(change):
+            weights.add_(torch.tensor(part, device=weights.device))
         self._stale = bool(self._versions)
 
     def assign(self, weights: np.ndarray) -> None:
-        self._master.flat.copy_(torch.from_numpy(weights))
+        for ours, part in self._pieces(weights):
+            ours.copy_(torch.tensor(part))
         self._stale = bool(self._versions)
         self.drop_gradients()
 

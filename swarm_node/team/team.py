@@ -189,16 +189,20 @@ class _Weights:
         self._team = team
         self._index = index
 
-    def read(self) -> np.ndarray:
-        return self._team.call("read", self._index)[0]
+    def read(self, out: np.ndarray | None = None) -> np.ndarray:
+        weights = self._team.call("read", self._index)[0]
+        if out is None:
+            return weights
+        out[:] = weights
+        return out
 
     def add(self, change: np.ndarray) -> None:
         with contextlib.suppress(Stopped):
-            self._team.call("add", self._index, change)
+            self._team.call("add", self._index, np.asarray(change))
 
     def assign(self, weights: np.ndarray) -> None:
         with contextlib.suppress(Stopped):
-            self._team.call("assign", self._index, weights)
+            self._team.call("assign", self._index, np.asarray(weights))
 
     def optimizer_state(self) -> tuple[dict[str, np.ndarray], int]:
         try:

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -106,3 +107,15 @@ def test_muon_follows_torchs(shape):
 def test_the_rate_warms_up_and_decays_with_tokens():
     config = TrainingConfig(total_tokens=1000, lr=2, warmup_fraction=0.1, final_lr_fraction=0.25)
     assert [learning_rate(config, tokens) for tokens in (50, 100, 550, 1000, 2000)] == [1, 2, 1.25, 0.5, 0.5]
+
+
+def test_weights_pass_through_mapped_files_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr("swarm_node.replica.replica._COPY_ELEMENTS", 50)
+    replica, _ = make()
+    start = nn.utils.parameters_to_vector(Toy().parameters()).detach().numpy()
+    replica.read(np.memmap(tmp_path / "weights", np.float32, "w+", shape=start.shape))
+    stored = np.memmap(tmp_path / "weights", np.float32, "r")
+    replica.add(stored)
+    np.testing.assert_array_equal(replica.read(), 2 * start)
+    replica.assign(stored)
+    np.testing.assert_array_equal(replica.read(), start)
