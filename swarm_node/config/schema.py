@@ -17,6 +17,7 @@ class LoraConfig(Section):
     rank: int = Field(16, ge=1)
     alpha: float = Field(32, gt=0)
     targets: list[str] | None = Field(None, description="Module names; by default every linear layer of the blocks.")
+    base: Literal["full", "nf4"] = Field("full", description="How peers hold the frozen weights.")
 
 
 class ModelConfig(Section):
