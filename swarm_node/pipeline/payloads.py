@@ -4,6 +4,7 @@ import numpy as np
 
 from swarm_node.codecs import tensors
 from swarm_node.config.run import Run
+from swarm_node.data.marks import counted, unmarked
 from swarm_node.errors import BadData
 
 # Far above what training gives (the largest activations seen in real models are near 1e6), and far below overflow.
@@ -38,8 +39,10 @@ class Payloads:
             raise BadData("a microbatch of the wrong size")
         activations, labels = memoryview(payload)[: self._activation_bytes], payload[self._activation_bytes :]
         targets = np.frombuffer(labels, self._label_type).astype(np.int64).reshape(self._shape[:2])
-        if targets.max() >= self._vocab_size:
+        if unmarked(targets).max() >= self._vocab_size:
             raise BadData("a label outside the vocabulary")
+        if not counted(targets):
+            raise BadData("a microbatch in which no label counts")
         self._check(self._activations, activations, MAX_ACTIVATION)
         return activations, targets
 

@@ -1,0 +1,39 @@
+"""What a row of chats needs beside its tokens: which of them count towards the loss, and where each chat starts.
+
+Both are high bits of the tokens themselves, so they lie in shards and travel with labels as they are. Rows of plain
+text have neither bit set.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+IGNORED = 1 << 31  # predicting this token is no part of the loss
+# The token before this one starts a chat. The mark is not on that one, because labels lack the first token of a row.
+RESTART = 1 << 30
+IGNORE_INDEX = -100  # as torch's losses expect
+
+
+def unmarked(tokens: np.ndarray) -> np.ndarray:
+    return tokens.astype(np.int64, copy=False) & (RESTART - 1)
+
+
+def counted(labels: np.ndarray) -> int:
+    """How many of them count towards the loss."""
+    return int((labels.astype(np.int64, copy=False) < IGNORED).sum())
+
+
+@dataclass(frozen=True)
+class Labels:
+    targets: np.ndarray  # with IGNORE_INDEX for those that do not count
+    positions: np.ndarray | None  # of each input within its chat; None if no row holds a second chat
+    share: float  # of the targets, that count
+
+
+def read_labels(labels: np.ndarray) -> Labels:
+    """`labels` is rows without their first column."""
+    labels = labels.astype(np.int64, copy=False)
+    columns = np.arange(labels.shape[1])
+    starts = np.maximum.accumulate(np.where(labels & RESTART, columns, 0), axis=1)
+    targets = np.where(labels & IGNORED, IGNORE_INDEX, unmarked(labels))
+    return Labels(targets, columns - starts if starts.any() else None, counted(labels) / labels.size)
