@@ -109,19 +109,24 @@ class Stage:
             module.train(mode and self._dropout)
 
     def __call__(
-        self, inputs: Tensor, targets: Tensor | None = None, router_losses: list[Tensor] | None = None
+        self,
+        inputs: Tensor,
+        targets: Tensor | None = None,
+        router_losses: list[Tensor] | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """Tokens [B, T] or hidden states [B, T, width] in; hidden states out, or from the last stage the mean loss.
 
-        Layers of experts add their auxiliary losses to `router_losses`, if it is given.
+        Layers of experts add their auxiliary losses to `router_losses`, if it is given. A target of -100 adds nothing
+        to the loss, which is still divided by B * T. Wherever `positions` [B, T] start again, so does attention.
         """
         if self.last and targets is None:
             raise ValueError("the last stage needs targets")
-        arguments = self.block_arguments(inputs.shape[0], inputs.shape[1])
+        arguments = self.block_arguments(inputs.shape[0], inputs.shape[1], positions)
         recompute = self.recompute and torch.is_grad_enabled()
         watched = self.routers.adding_losses(router_losses) if self.routers and router_losses is not None else None
         with watched or nullcontext(), self.autocast():
-            hidden = self.embed(inputs) if self.first else inputs
+            hidden = self.embed(inputs, positions) if self.first else inputs
             for block, rest in zip(self.blocks, arguments, strict=True):
                 if recompute:
                     hidden = self._recomputed(partial(self.run_block, block, rest), hidden)
@@ -141,15 +146,17 @@ class Stage:
         output = block(hidden, *rest[0], **rest[1])
         return output if isinstance(output, Tensor) else output[0]
 
-    def block_arguments(self, batch: int, length: int) -> list[Arguments]:
+    def block_arguments(self, batch: int, length: int, positions: Tensor | None = None) -> list[Arguments]:
         """What the whole model would pass to each of this stage's blocks."""
+        if positions is not None:  # masks and rotary tables then differ between microbatches
+            return self._record(batch, length, positions)
         if (batch, length) not in self._recorded:
             if len(self._recorded) == _SHAPES_KEPT:
                 del self._recorded[next(iter(self._recorded))]
             self._recorded[batch, length] = self._record(batch, length)
         return self._recorded[batch, length]
 
-    def _record(self, batch: int, length: int) -> list[Arguments]:
+    def _record(self, batch: int, length: int, positions: Tensor | None = None) -> list[Arguments]:
         recorded: list[Arguments] = []
 
         def note(index: int, hidden: Tensor, rest: Arguments) -> Tensor:
@@ -162,17 +169,17 @@ class Stage:
             return hidden
 
         with torch.inference_mode(False), torch.no_grad(), self.autocast():
-            self._drive(self._one_token.expand(batch, length).contiguous(), note, masks=True)
+            self._drive(self._one_token.expand(batch, length).contiguous(), note, masks=True, positions=positions)
         return recorded
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
         found: list[Tensor] = []
 
         def take(index: int, hidden: Tensor, rest: Arguments) -> Tensor:
             found.append(hidden)
             raise _Stop
 
-        self._drive(tokens.contiguous(), take, masks=self._needs_masks)
+        self._drive(tokens.contiguous(), take, masks=self._needs_masks, positions=positions)
         return found.pop()
 
     def _logits(self, hidden: Tensor) -> Tensor:
@@ -182,12 +189,12 @@ class Stage:
 
     def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = self._logits(hidden).float()
+        loss = functional.cross_entropy(logits, targets, reduction="sum")
         if not self._z_loss:
-            return functional.cross_entropy(logits, targets, reduction="sum")
-        normalisers = logits.logsumexp(1)
-        penalty = self._z_loss * normalisers.square().sum()
+            return loss
+        penalty = self._z_loss * (logits.logsumexp(1).square() * (targets >= 0)).sum()
         # The penalty gives its gradient only, so that losses compare between runs with and without it.
-        return (normalisers - logits.gather(1, targets[:, None])[:, 0]).sum() + (penalty - penalty.detach())
+        return loss + (penalty - penalty.detach())
 
     def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         size = loss_chunk_tokens(self._model.config.vocab_size)
@@ -207,7 +214,14 @@ class Stage:
             return True
         return False
 
-    def _drive(self, tokens: Tensor, on_block: Callable[[int, Tensor, Arguments], Tensor], *, masks: bool) -> Any:
+    def _drive(
+        self,
+        tokens: Tensor,
+        on_block: Callable[[int, Tensor, Arguments], Tensor],
+        *,
+        masks: bool,
+        positions: Tensor | None = None,
+    ) -> Any:
         """Runs the model's own forward, with `on_block` in place of every block."""
         config = self._model.config
         attention = config._attn_implementation
@@ -215,9 +229,10 @@ class Stage:
         if not masks:
             # transformers builds no mask for an attention that it does not know. Building one waits for the GPU.
             config._attn_implementation_internal = "none"
+        packed = {} if positions is None else {"position_ids": positions}
         try:
             with suppress(_Stop):
-                return self._model(input_ids=tokens, use_cache=False)
+                return self._model(input_ids=tokens, use_cache=False, **packed)
         finally:
             config._attn_implementation_internal = attention
             self._tokens, self._on_block = self._one_token, None

@@ -38,7 +38,9 @@ class Job:
 class Passes(Protocol):
     """As `StageChain`. What stands for a microbatch in flight is the engine's own affair."""
 
-    def forward(self, stages: Sequence[int], inputs: Inputs, train: bool) -> tuple[Any, Tensor]: ...
+    def forward(
+        self, stages: Sequence[int], inputs: Inputs, train: bool, targets: np.ndarray | None = None
+    ) -> tuple[Any, Tensor]: ...
 
     def backward(self, flight: Any, reply: Sequence[memoryview]) -> Reply: ...
 

@@ -18,9 +18,9 @@ def _witness(hidden: Tensor) -> Tensor:
     return hidden.detach()[0, -1].clone()
 
 
-def _rewind(stage: Stage, outputs: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+def _rewind(stage: Stage, outputs: Tensor, gradient: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
     """The inputs of a stage's blocks, and their gradient. The weights' gradients are added to."""
-    arguments = stage.block_arguments(outputs.shape[0], outputs.shape[1])
+    arguments = stage.block_arguments(outputs.shape[0], outputs.shape[1], positions)
     for block, (_, keywords) in zip(reversed(stage.blocks), reversed(arguments), strict=True):
         outputs, gradient = block.rewind(outputs, gradient, stage.autocast, **keywords)  # type: ignore[operator]
     return outputs, gradient
@@ -31,8 +31,10 @@ class ReversibleChain(StageChain):
 
     _error: Tensor | None = None
 
-    def forward(self, stages: Sequence[int], inputs: Inputs, train: bool) -> tuple[Flight, Tensor]:
-        flight, activations = super().forward(stages, inputs, train=False)
+    def forward(
+        self, stages: Sequence[int], inputs: Inputs, train: bool, targets: np.ndarray | None = None
+    ) -> tuple[Flight, Tensor]:
+        flight, activations = super().forward(stages, inputs, False, targets)
         assert flight.inputs is not None
         flight.outputs = None
         if not isinstance(inputs, np.ndarray):
@@ -45,7 +47,7 @@ class ReversibleChain(StageChain):
             gradient = self._decode_gradient(reply[0])
             hidden = self._port.decode(self._codecs.returned_activations, reply[1])
             for replica, _ in reversed(flight.pins):
-                hidden, gradient = _rewind(replica.stage, hidden, gradient)
+                hidden, gradient = _rewind(replica.stage, hidden, gradient, flight.positions)
             if not (entry := flight.pins[0][0].stage).first:
                 self._compare(_witness(hidden), flight.inputs)
                 return self._reply(hidden, gradient)

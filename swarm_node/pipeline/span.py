@@ -10,6 +10,7 @@ from torch import Tensor
 
 from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision
+from swarm_node.data.marks import read_labels, unmarked
 from swarm_node.pipeline.port import Port
 from swarm_node.replica.replica import Replica, Version
 from swarm_node.roster.heartbeat import Gauges
@@ -31,6 +32,8 @@ class Flight:
     inputs: Tensor | None = None
     outputs: Tensor | None = None
     router_losses: list[Tensor] = field(default_factory=list)
+    positions: Tensor | None = None  # where rows hold several chats
+    counted_share: float = 1.0  # of its tokens, that count towards the loss
 
 
 class StageChain:
@@ -50,16 +53,20 @@ class StageChain:
         flight = Flight()
         with self._abandoning(flight), torch.set_grad_enabled(train):
             if isinstance(inputs, np.ndarray):
-                hidden = flight.inputs = self._port.tokens(inputs)
+                hidden = flight.inputs = self._port.tokens(unmarked(inputs))
             else:
                 hidden = flight.inputs = self._port.decode(self._codecs.activations, inputs).requires_grad_(train)
-            labels = None if targets is None else self._port.tokens(targets)
+            labels = None
+            if targets is not None:
+                marks = read_labels(targets)
+                labels, flight.counted_share = self._port.tokens(marks.targets), marks.share
+                flight.positions = None if marks.positions is None else self._port.tokens(marks.positions)
             for replica in (self.replicas[stage] for stage in stages):
                 flight.pins.append((replica, replica.pin()))
                 if not train:
                     replica.stage.train(False)
                 try:
-                    hidden = replica.stage(hidden, labels, flight.router_losses if train else None)
+                    hidden = replica.stage(hidden, labels, flight.router_losses if train else None, flight.positions)
                 finally:
                     if not train:
                         replica.stage.train()
@@ -79,9 +86,11 @@ class StageChain:
             replica.unpin(version)
         flight.pins, flight.inputs, flight.outputs, flight.router_losses = [], None, None, []
 
-    def forward(self, stages: Sequence[int], inputs: Inputs, train: bool) -> tuple[Flight, Tensor]:
+    def forward(
+        self, stages: Sequence[int], inputs: Inputs, train: bool, targets: np.ndarray | None = None
+    ) -> tuple[Flight, Tensor]:
         """For a span that does not end the model: the encoded activations."""
-        flight = self._start(stages, inputs, None, train)
+        flight = self._start(stages, inputs, targets, train)
         assert flight.outputs is not None
         with self._abandoning(flight):
             return flight, self._port.encode(self._codecs.activations, flight.outputs)
@@ -96,7 +105,7 @@ class StageChain:
         """For a span that ends the model: the loss, and as `backward`."""
         flight = self._start(stages, inputs, targets, train)
         assert flight.outputs is not None
-        loss = self._port.loss(flight.outputs)
+        loss = self._port.loss(flight.outputs / flight.counted_share)
         if not train:
             self.abandon(flight)
             return loss, []
@@ -119,7 +128,7 @@ class StageChain:
                 replica.expect_gradients(self._scale)
             yield
             for replica, _ in flight.pins:
-                replica.count_backward(self._tokens)
+                replica.count_backward(self._tokens, flight.counted_share)
         except BaseException:
             for replica, _ in flight.pins:
                 replica.drop_gradients()  # they hold part of a microbatch
@@ -129,7 +138,7 @@ class StageChain:
 
     def _backpropagate(self, flight: Flight, gradient: Tensor) -> Reply:
         assert flight.inputs is not None and flight.outputs is not None
-        weights = [self._loss_weight() for _ in flight.router_losses]
+        weights = [self._loss_weight() * flight.counted_share for _ in flight.router_losses]
         torch.autograd.backward([flight.outputs, *flight.router_losses], [gradient, *weights])
         return [] if flight.inputs.grad is None else self._reply(flight.inputs, flight.inputs.grad)
 

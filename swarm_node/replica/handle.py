@@ -19,6 +19,7 @@ class Weights(Protocol):
     """A stage's trained weights as one flat vector, on however many devices they lie."""
 
     tokens: int
+    counted: int  # those of the tokens that counted towards the loss
     steps: int
 
     def read(self, out: np.ndarray | None = None) -> np.ndarray: ...
@@ -39,6 +40,10 @@ class Handle:
     @property
     def tokens(self) -> int:
         return self._weights.tokens
+
+    @property
+    def counted(self) -> int:
+        return self._weights.counted
 
     @property
     def steps(self) -> int:

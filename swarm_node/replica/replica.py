@@ -38,6 +38,7 @@ class Replica:
     def __init__(self, stage: Stage, config: TrainingConfig, precision: Precision, versioned: bool) -> None:
         self.stage = stage
         self.tokens = 0
+        self.counted = 0
         self.steps = 0
         self.overflowed: Tensor | None = None
         self._config = config
@@ -53,6 +54,7 @@ class Replica:
             parameter.grad = gradient
         self._optimizer = self._make_optimizer(torch.bfloat16 if precision == "bf16" else torch.float32)
         self._accumulated = 0
+        self._accumulated_shares = 0.0
         self._gradient_scale = 1.0
         self._experience = 0
 
@@ -91,13 +93,16 @@ class Replica:
             self._gradients.flat.mul_(scale / self._gradient_scale)
             self._gradient_scale = scale
 
-    def count_backward(self, tokens: int) -> None:
+    def count_backward(self, tokens: int, counted_share: float = 1.0) -> None:
+        """A microbatch's loss is divided by all its tokens. A step divides by the shares, to leave those that count."""
         self._accumulated += 1
+        self._accumulated_shares += counted_share
+        self.counted += round(tokens * counted_share)
         self.tokens += tokens
 
     def drop_gradients(self) -> None:
         self._gradients.flat.zero_()
-        self._accumulated = 0
+        self._accumulated, self._accumulated_shares = 0, 0.0
 
     @torch.no_grad()
     def step_if_due(self, swarm_tokens: int) -> None:
@@ -131,7 +136,7 @@ class Replica:
 
     def _normalise_gradients(self) -> None:
         """Take the mean and clip it, or zero it if it is not finite, without waiting for the device."""
-        flat, share = self._gradients.flat, 1 / (self._accumulated * self._gradient_scale)
+        flat, share = self._gradients.flat, 1 / (self._accumulated_shares * self._gradient_scale)
         norm = self._complete_gradients().sqrt() * share
         factor = (self._config.clip_norm / (norm + 1e-6)).clamp(max=1) if self._config.clip_norm else norm.new_ones(())
         self.overflowed = ~norm.isfinite()

@@ -31,7 +31,7 @@ from swarm_node.team.crew import Crew
 @dataclass(frozen=True)
 class Answer:
     value: Any
-    counts: dict[int, tuple[int, int]]  # each stage's tokens and steps
+    counts: dict[int, tuple[int, int, int]]  # each stage's tokens, those that counted, and steps
     memory: int
 
 
@@ -80,8 +80,10 @@ class Rank:
     def load(self, index: int, files: Mapping[str, Path], initial: bool, optimizer: Path) -> None:
         self.engine.load(index, files, initial, optimizer)
 
-    def forward(self, flight: int, stages: Sequence[int], inputs: np.ndarray | bytes, train: bool) -> list[np.ndarray]:
-        self._flights[flight], activations = self.engine.passes.forward(stages, _received(inputs), train)
+    def forward(
+        self, flight: int, stages: Sequence[int], inputs: np.ndarray | bytes, train: bool, targets: np.ndarray | None
+    ) -> list[np.ndarray]:
+        self._flights[flight], activations = self.engine.passes.forward(stages, _received(inputs), train, targets)
         return self._arrays([activations])
 
     def backward(self, flight: int, reply: Sequence[bytes]) -> list[np.ndarray]:
@@ -129,7 +131,7 @@ def serve(connection: Connection) -> None:
         while True:
             command, arguments = connection.recv()
             value = getattr(rank, command)(*arguments)
-            counts = {index: (replica.tokens, replica.steps) for index, replica in rank.engine.replicas.items()}
+            counts = {index: (own.tokens, own.counted, own.steps) for index, own in rank.engine.replicas.items()}
             connection.send(Answer(value, counts, rank.engine.memory_in_use()))
             del arguments, value
     except Exception as error:

@@ -87,9 +87,9 @@ class Team:
         except (OSError, EOFError):
             self._stop(self._death(seconds=1))
             raise Stopped from None
-        for index, (tokens, steps) in answers[0].counts.items():
+        for index, (tokens, counted, steps) in answers[0].counts.items():
             replica = self._replicas.setdefault(index, _Weights(self, index))
-            replica.tokens, replica.steps = tokens, steps
+            replica.tokens, replica.counted, replica.steps = tokens, counted, steps
         self._memory = sum(answer.memory for answer in answers)
         return [answer.value for answer in answers]
 
@@ -157,9 +157,11 @@ class _Passes:
     def _tensors(self, command: str, *arguments: object) -> list[Tensor]:
         return [torch.from_numpy(array) for array in self._team.call(command, *arguments)[0]]
 
-    def forward(self, stages: Sequence[int], inputs: Inputs, train: bool) -> tuple[int, Tensor]:
+    def forward(
+        self, stages: Sequence[int], inputs: Inputs, train: bool, targets: np.ndarray | None = None
+    ) -> tuple[int, Tensor]:
         flight = next(self._flights)
-        return flight, self._tensors("forward", flight, stages, _sendable(inputs), train)[0]
+        return flight, self._tensors("forward", flight, stages, _sendable(inputs), train, targets)[0]
 
     def backward(self, flight: int, reply: Sequence[memoryview]) -> Reply:
         return self._tensors("backward", flight, list(map(bytes, reply)))
@@ -185,7 +187,7 @@ class _Weights:
     """An outer step may outlive the team. It then gets no offer from it, and its changes have nowhere to go."""
 
     def __init__(self, team: Team, index: int) -> None:
-        self.tokens = self.steps = 0
+        self.tokens = self.counted = self.steps = 0
         self._team = team
         self._index = index
 
