@@ -20,6 +20,7 @@ class StageSpec(Section):
     layout: list[tuple[str, list[int]]] = Field(description="Trained tensors, in the order of the flat vector.")
     weight_files: list[FileName] = Field([], description="The pretrained files that hold this stage.")
     frozen: int = Field(0, ge=0, description="Stored elements that are not trained, such as a LoRA run's base.")
+    quantised: list[NonNegativeInt] = Field([], description="Of those, the elements of each matrix kept in 4 bits.")
     activations: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = Field(
         {}, description="Bytes that a microbatch keeps for its backward pass: in all blocks, and in the largest."
     )
@@ -48,7 +49,7 @@ class ModelSpec(Section):
     width: int = Field(ge=1, description="Elements a token at a stage boundary.")
     vocab_size: int = Field(ge=1)
     stages: list[StageSpec] = Field(min_length=1)
-    files: dict[FileName, Blob] = Field({}, description="Pretrained weights that come through the swarm.")
+    files: dict[FileName, Blob] = Field({}, description="Pretrained weights, and files for exports, held by the swarm.")
     hub: HubSource | None = Field(None, description="Where peers download pretrained weights, if not from the swarm.")
     anatomy: Anatomy = Anatomy()
     tied: list[tuple[str, str]] = Field([], description="Pairs of weights that the pretrained files store once.")
@@ -72,6 +73,9 @@ class DataSpec(Section):
     validation: list[Shard]
     tokenizer: dict[FileName, Blob]
     url: str | None = Field(None, description="Where shards lie, named by digest, if not in the swarm.")
+    chats: bool = Field(False, description="Rows hold whole chats, and tokens carry the marks of `data.marks`.")
+    packed: bool = Field(False, description="Some rows hold several chats, which the model has to keep apart.")
+    stop_tokens: list[NonNegativeInt] = Field([], max_length=16, description="Those that end an assistant's turn.")
 
 
 class Run(Section):
