@@ -1,4 +1,4 @@
-"""A node's link to the swarm: its daemon, kept running in the mode that its reachability calls for."""
+"""A node's connection to the swarm: its daemon, kept running in the mode that its reachability calls for."""
 
 import asyncio
 import logging

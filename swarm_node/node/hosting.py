@@ -105,7 +105,7 @@ class Hosting:
                     log.info("Waiting for the pretrained weights in %s: %s.", name, error)
                     await asyncio.sleep(10)
         files = {name: self._library.files.path(blob) for name, blob in blobs.items()}
-        optimizer = self._member.link.folder.optimizer(index)
+        optimizer = self._member.node.folder.optimizer(index)
         weights = await self._compute.run(Priority.FORWARD, lambda: engine.load(index, files, initial, optimizer))
         return Handle(weights, self._compute)
 
@@ -125,7 +125,7 @@ class Hosting:
     async def save_optimizers(self) -> None:
         for keeper, replica in zip(self._keepers, self._replicas, strict=False):
             if replica.steps:
-                await replica.save_optimizer(self._member.link.folder.optimizer(keeper.stage))
+                await replica.save_optimizer(self._member.node.folder.optimizer(keeper.stage))
 
     async def _keep_optimizers_saved(self) -> None:
         while True:

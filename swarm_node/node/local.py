@@ -135,7 +135,7 @@ def _summarise(folder: Folder, seed: _Child, workers: list[_Child], device: str 
     import numpy as np
 
     from swarm_node.data.shards import open_shard
-    from swarm_node.node.link import stored_charter
+    from swarm_node.node.joining import stored_charter
     from swarm_node.tools.checkpoint import export_from_folder
     from swarm_node.tools.evaluate import evaluate_rows
 

@@ -21,7 +21,7 @@ from swarm_node.net.access import Charter
 from swarm_node.net.address import JoinAddress
 from swarm_node.net.rpc import Caller, Method
 from swarm_node.net.wire import Message
-from swarm_node.node.link import JOIN, Link, leads_to, read_address, stored_charter
+from swarm_node.node.joining import JOIN, Node, leads_to, read_address, stored_charter
 from swarm_node.node.presence import Presence
 from swarm_node.node.status import Status, describe
 from swarm_node.roster.board import Board
@@ -41,43 +41,43 @@ MAX_REPORT_BYTES = 64 << 20
 _STATS_BYTES = 16 << 20
 
 
-async def find_run(link: Link, settings: NodeSettings) -> tuple[Charter, dict[str, list[str]]]:
+async def find_run(node: Node, settings: NodeSettings) -> tuple[Charter, dict[str, list[str]]]:
     """The folder's run or else the one at `--join`, and the addresses to enter it by."""
-    charter = stored_charter(link.folder)
+    charter = stored_charter(node.folder)
     if settings.join is None:
         if charter is None:
             raise UserError("There is no run to join. Give --join the address from the organiser's join.txt.")
         return charter, {}
     address = await read_address(settings.join)
     if charter is None:
-        _, charter = await link.fetch_charter(address)
-        write_atomically(link.folder.charter, charter.signed.pack())
+        _, charter = await node.fetch_charter(address)
+        write_atomically(node.folder.charter, charter.signed.pack())
     elif not leads_to(address, charter):
-        raise UserError(f"{link.folder.path} belongs to another run. Give this one its own --dir.")
+        raise UserError(f"{node.folder.path} belongs to another run. Give this one its own --dir.")
     return charter, address.entries
 
 
 class Member:
-    def __init__(self, link: Link, charter: Charter, name: str, seed: bool, store: CommitStore) -> None:
-        self.link = link
+    def __init__(self, node: Node, charter: Charter, name: str, seed: bool, store: CommitStore) -> None:
+        self.node = node
         self.charter = charter
         self.run = charter.run
         self.store = store
         self.tasks = aio.Tasks()
-        self.rpc = link.network.rpc
-        self.files = BlobStore(link.folder.files)
-        self.names = link.folder.memo().names
+        self.rpc = node.network.rpc
+        self.files = BlobStore(node.folder.files)
+        self.names = node.folder.memo().names
         self.warnings: list[str] = []
-        link.access.adopt(charter)
+        node.access.adopt(charter)
         own = Heartbeat(name=name.encode(errors="replace").decode()[:100], seed=seed)
-        self.board = Board(self.run, link.identity.id, own, link.access.orders)
-        self.roster = Roster(self.board, link.network, link.access, self.tasks)
+        self.board = Board(self.run, node.identity.id, own, node.access.orders)
+        self.roster = Roster(self.board, node.network, node.access, self.tasks)
         self.transfer = Transfer(self.rpc, [store.blobs, self.files])
         keep = self.run.config.checkpoints.keep if seed else 0
         self.keepers = Keepers(Context(self.board, self.rpc, store, self.transfer), keep)
-        self.presence = Presence(link, self.roster)
+        self.presence = Presence(node, self.roster)
         self._entries: dict[str, list[str]] = {}
-        self._stats = logging.handlers.RotatingFileHandler(link.folder.stats, maxBytes=_STATS_BYTES, backupCount=1)
+        self._stats = logging.handlers.RotatingFileHandler(node.folder.stats, maxBytes=_STATS_BYTES, backupCount=1)
         self._stats.handleError = lambda record: None  # type: ignore[method-assign]
         self._saved_orders = b""
         self.rpc.serve(JOIN, self._on_join)
@@ -87,12 +87,12 @@ class Member:
     @classmethod
     @asynccontextmanager
     async def enter(
-        cls, link: Link, charter: Charter, entries: dict[str, list[str]], name: str, seed: bool
+        cls, node: Node, charter: Charter, entries: dict[str, list[str]], name: str, seed: bool
     ) -> AsyncIterator["Member"]:
-        store = CommitStore(link.folder.path, len(charter.run.model.stages))
+        store = CommitStore(node.folder.path, len(charter.run.model.stages))
         await asyncio.to_thread(store.load)
         await asyncio.to_thread(store.repair)
-        self = cls(link, charter, name, seed, store)
+        self = cls(node, charter, name, seed, store)
         try:
             await self._start(entries)
             yield self
@@ -101,16 +101,16 @@ class Member:
             with contextlib.suppress(OSError):
                 self._stats.close()
             with contextlib.suppress(OSError):
-                link.folder.remember(contacts=self.roster.contacts(), names=self.names)
-            link.folder.status.unlink(missing_ok=True)
+                node.folder.remember(contacts=self.roster.contacts(), names=self.names)
+            node.folder.status.unlink(missing_ok=True)
 
     async def _start(self, entries: dict[str, list[str]]) -> None:
         self._entries = entries
         self.sync_orders()
-        self.tasks.spawn(self.link.network.watch())
+        self.tasks.spawn(self.node.network.watch())
         self.presence.announce()
         self.roster.meet(entries, lasting=True)
-        self.roster.meet(self.link.folder.memo().contacts, remembered=True)
+        self.roster.meet(self.node.folder.memo().contacts, remembered=True)
         # Hearing the others first keeps a returning node from acting on an old commit.
         await aio.at_most(5, self.roster.introduced())
         await self.presence.adapt()
@@ -119,14 +119,14 @@ class Member:
 
     @property
     def address(self) -> JoinAddress:
-        own = {self.board.me: self.link.network.addresses[:3]}
+        own = {self.board.me: self.node.network.addresses[:3]}
         if self.board.me == self.charter.organiser:
             return JoinAddress(own)
         return JoinAddress(own | self._entries, self.charter.id)
 
     def sync_orders(self) -> None:
         """Between the folder, where the organiser's commands put them, and the swarm."""
-        path, access = self.link.folder.orders, self.link.access
+        path, access = self.node.folder.orders, self.node.access
         with contextlib.suppress(OSError):
             if path.exists() and (stored := path.read_bytes()) != self._saved_orders:
                 self._saved_orders = stored
@@ -165,7 +165,7 @@ class Member:
         }
         self._stats.emit(logging.makeLogRecord({"msg": json.dumps(line)}))
         with contextlib.suppress(OSError):
-            write_atomically(self.link.folder.status, status.model_dump_json().encode(), durable=False)
+            write_atomically(self.node.folder.status, status.model_dump_json().encode(), durable=False)
         self.sync_orders()
 
     def check_welcome(self) -> None:

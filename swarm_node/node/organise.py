@@ -12,7 +12,7 @@ from swarm_node.errors import BadData, UserError
 from swarm_node.net.access import Access, Charter, Orders
 from swarm_node.net.identity import Identity
 from swarm_node.net.wire import pack
-from swarm_node.node.link import stored_charter
+from swarm_node.node.joining import stored_charter
 from swarm_node.store.files import write_atomically
 from swarm_node.store.folder import Folder
 

@@ -15,7 +15,7 @@ from swarm_node.model.device import choose_devices, device_name, limit_memory, m
 from swarm_node.net.rpc import Caller
 from swarm_node.node.capacity import Capacity
 from swarm_node.node.hosting import Hosting
-from swarm_node.node.link import open_link, read_address
+from swarm_node.node.joining import open_node, read_address
 from swarm_node.node.member import Member, find_run
 from swarm_node.node.status import Status, volunteers
 from swarm_node.pipeline.messages import MICROBATCH, Microbatch, Outcome
@@ -58,10 +58,10 @@ async def run_peer(settings: NodeSettings, resources: Resources, stop: asyncio.E
             if settings.join:
                 await read_address(settings.join)
             stack.enter_context(folder.locked())
-            link = await stack.enter_async_context(open_link(settings, folder))
-            charter, entries = await find_run(link, settings)
+            node = await stack.enter_async_context(open_node(settings, folder))
+            charter, entries = await find_run(node, settings)
             capacity = Capacity(charter.run, resources, devices, folder.path)
-            member = await stack.enter_async_context(Member.enter(link, charter, entries, settings.name, seed=False))
+            member = await stack.enter_async_context(Member.enter(node, charter, entries, settings.name, seed=False))
             log.info("Joined %s with %s.", printable(charter.run.config.name), device_name(*devices))
             return Peer(member, capacity, watch)
 
@@ -125,7 +125,7 @@ class Peer:
             if any(beat.seed for beat in board.view.beats.values()):
                 last_seed = aio.now()
             if aio.now() > min(last_seed + _LAST_CHECKPOINT_SECONDS, started + _SEED_DOWNLOAD_SECONDS):
-                log.warning("No seed took the last checkpoint. Keep %s: it holds part.", self._member.link.folder.path)
+                log.warning("No seed took the last checkpoint. Keep %s: it holds part.", self._member.node.folder.path)
                 break
             await board.changed.wait(1)
         deadline = aio.now() + _HAND_OVER_SECONDS
@@ -138,7 +138,7 @@ class Peer:
         return bool(keeper.serving and best and keeper.serving.tip.rank < best.rank)
 
     async def _keep_hosting(self) -> None:
-        span = self._capacity.pinned or self._member.link.folder.memo().span
+        span = self._capacity.pinned or self._member.node.folder.memo().span
         while True:
             reach = self._capacity.reach()
             if span is None or span not in placement.Volunteer(1, reach).choices():
@@ -146,7 +146,7 @@ class Peer:
             pinned = bool(self._capacity.pinned)
             self._board.update(True, span=span, reach=reach, pinned=pinned, leaving=False, destination=None)
             with contextlib.suppress(OSError):
-                self._member.link.folder.remember(span=span)
+                self._member.node.folder.remember(span=span)
             bounds = self._member.run.boundaries
             log.info("Hosting blocks %d:%d of %d.", bounds[span[0]], bounds[span[1]], bounds[-1])
             self._hosting = Hosting(self._member, self._capacity, self._compute, self._library, self._meter, span)

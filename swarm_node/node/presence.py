@@ -10,7 +10,7 @@ from swarm_node import aio
 from swarm_node.net.address import is_relayed
 from swarm_node.net.directory import RECORD_SECONDS, Directory
 from swarm_node.net.rpc import CallFailed
-from swarm_node.node.link import Link
+from swarm_node.node.joining import Node
 from swarm_node.roster.roster import Roster
 
 log = logging.getLogger(__name__)
@@ -19,12 +19,12 @@ _CLOCK_WARNING_SECONDS = 120
 
 
 class Presence:
-    def __init__(self, link: Link, roster: Roster) -> None:
-        self._link = link
-        self._network = link.network
+    def __init__(self, node: Node, roster: Roster) -> None:
+        self._node = node
+        self._network = node.network
         self._roster = roster
         self._board = roster.board
-        self._directory = Directory(link.network, link.identity)
+        self._directory = Directory(node.network, node.identity)
         self._reachable: bool | None = True if self._board.own.seed else None
         self._reserved: dict[str, int] = {}
         self._daemon: object = None
@@ -85,7 +85,7 @@ class Presence:
         pause = 1.0
         while True:
             with contextlib.suppress(OSError):
-                self._link.folder.remember(contacts=self._roster.contacts())
+                self._node.folder.remember(contacts=self._roster.contacts())
             with contextlib.suppress(OSError):  # also a timeout, which one frozen peer can cause
                 await asyncio.wait_for(self._refresh(), 30)
             # Early readings help a node that knows few others. In a large swarm they cost much and find nobody new.

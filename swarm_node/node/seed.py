@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from swarm_node import aio
 from swarm_node.config.schema import RunConfig
-from swarm_node.node.link import ensure_identity, listen_addresses, open_link, read_address, stored_charter
+from swarm_node.node.joining import ensure_identity, listen_addresses, open_node, read_address, stored_charter
 from swarm_node.node.member import Member, find_run
 from swarm_node.node.organise import create_run
 from swarm_node.node.status import Status
@@ -47,9 +47,9 @@ async def run_seed(
             if config and not stored_charter(folder):
                 identity = ensure_identity(folder)
                 await aio.in_daemon_thread(lambda: create_run(config, folder, identity, preparing))
-            link = await stack.enter_async_context(open_link(settings, folder, "relay"))
-            charter, entries = await find_run(link, settings)
-            return await stack.enter_async_context(Member.enter(link, charter, entries, settings.name, seed=True))
+            node = await stack.enter_async_context(open_node(settings, folder, "relay"))
+            charter, entries = await find_run(node, settings)
+            return await stack.enter_async_context(Member.enter(node, charter, entries, settings.name, seed=True))
 
         if member := await aio.unless(stop, enter()):
             write_atomically(folder.join, f"{member.address}\n".encode())
@@ -117,7 +117,7 @@ class Seed:
             await board.changed.wait(1)
 
     async def _roll_back_if_ordered(self) -> None:
-        member, orders = self._member, self._member.link.access.orders
+        member, orders = self._member, self._member.node.access.orders
         if member.board.me != member.charter.organiser or orders.rollback_to is None:
             return
         if all(keeper.held and keeper.held.tip.era == orders.era for keeper in member.keepers):

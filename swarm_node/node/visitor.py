@@ -3,7 +3,7 @@
 from swarm_node.errors import UserError
 from swarm_node.net.rpc import CallFailed
 from swarm_node.net.wire import Message
-from swarm_node.node.link import Link, read_address, visit
+from swarm_node.node.joining import Node, read_address, visit
 from swarm_node.node.member import MAX_REPORT_BYTES, STATUS
 from swarm_node.node.status import Status
 
@@ -12,14 +12,14 @@ VISIT_SECONDS = 8
 
 async def fetch_status(join: str, invite: str | None) -> Status:
     address = await read_address(join)
-    async with visit(address, invite) as link:
-        entry, _ = await link.fetch_charter(address, VISIT_SECONDS)
-        return await ask_status(link, entry)
+    async with visit(address, invite) as node:
+        entry, _ = await node.fetch_charter(address, VISIT_SECONDS)
+        return await ask_status(node, entry)
 
 
-async def ask_status(link: Link, entry: str) -> Status:
+async def ask_status(node: Node, entry: str) -> Status:
     try:
-        reply = await link.network.rpc.call(entry, STATUS, Message(), 30, MAX_REPORT_BYTES)
+        reply = await node.network.rpc.call(entry, STATUS, Message(), 30, MAX_REPORT_BYTES)
         return Status.model_validate_json(reply.payload)
     except (CallFailed, ValueError) as error:
         raise UserError("The swarm gave no readable status. Try again, or install the organiser's release.") from error

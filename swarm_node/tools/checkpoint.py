@@ -14,7 +14,7 @@ from swarm_node.config.run import Run
 from swarm_node.errors import BadData, UserError
 from swarm_node.net.rpc import CallFailed
 from swarm_node.net.wire import Message
-from swarm_node.node.link import Link, read_address, stored_charter, visit
+from swarm_node.node.joining import Node, read_address, stored_charter, visit
 from swarm_node.node.member import KEPT, MAX_REPORT_BYTES
 from swarm_node.node.status import credits
 from swarm_node.node.visitor import VISIT_SECONDS, ask_status
@@ -39,14 +39,14 @@ async def export_from_swarm(join: str, invite: str | None, out: Path, dtype: Dty
     check_destination(out)
     address = await read_address(join)
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    async with visit(address, invite) as link:
-        entry, charter = await link.fetch_charter(address, VISIT_SECONDS)
-        names = {contributor.peer: contributor.name for contributor in (await ask_status(link, entry)).contributors}
+    async with visit(address, invite) as node:
+        entry, charter = await node.fetch_charter(address, VISIT_SECONDS)
+        names = {contributor.peer: contributor.name for contributor in (await ask_status(node, entry)).contributors}
         with tempfile.TemporaryDirectory(prefix=".download-", dir=out.absolute().parent) as scratch:
             blobs = BlobStore(Path(scratch))
-            transfer = Transfer(link.network.rpc, [])
+            transfer = Transfer(node.network.rpc, [])
             for attempt in range(_ATTEMPTS):
-                held = await _survey(link, entry)
+                held = await _survey(node, entry)
                 found = checkpoints_among(
                     (c for commits in held.values() for c in commits), len(charter.run.model.stages)
                 )
@@ -68,8 +68,8 @@ async def export_from_swarm(join: str, invite: str | None, out: Path, dtype: Dty
             return found[0][0]
 
 
-async def _survey(link: Link, entry: str) -> dict[str, list[Commit]]:
-    rpc, held = link.network.rpc, {}
+async def _survey(node: Node, entry: str) -> dict[str, list[Commit]]:
+    rpc, held = node.network.rpc, {}
 
     async def ask(peer: str) -> None:
         with contextlib.suppress(CallFailed, BadData):
@@ -77,8 +77,8 @@ async def _survey(link: Link, entry: str) -> dict[str, list[Commit]]:
             held[peer] = [Commit.parse(line) for line in reply.payload.splitlines()]
 
     with contextlib.suppress(CallFailed):
-        link.network.book = (await rpc.call(entry, CONTACTS, Message(), 15)).peers | link.network.book
-    await aio.every(map(ask, list(link.network.book)))
+        node.network.book = (await rpc.call(entry, CONTACTS, Message(), 15)).peers | node.network.book
+    await aio.every(map(ask, list(node.network.book)))
     return held
 
 

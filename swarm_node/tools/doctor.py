@@ -103,16 +103,16 @@ async def _swarm(join: str, folder: Path, device: str | None, invite: str | None
     from swarm_node.model.device import choose_devices
     from swarm_node.net.rpc import CallFailed
     from swarm_node.node.capacity import Capacity
-    from swarm_node.node.link import read_address, visit
+    from swarm_node.node.joining import read_address, visit
     from swarm_node.settings import Resources
 
     try:
         address = await read_address(join)
-        async with visit(address, invite) as link:
-            entry, charter = await link.fetch_charter(address, 8)
+        async with visit(address, invite) as node:
+            entry, charter = await node.fetch_charter(address, 8)
             yield Finding("ok", "seed", f"It answers, with the run {charter.run.config.name}.")
-            reachable = await link.network.learn_reachability(entry)
-            clock_error = link.network.clock_error
+            reachable = await node.network.learn_reachability(entry)
+            clock_error = node.network.clock_error
     except (UserError, CallFailed) as error:
         yield Finding("FAIL", "seed", str(error).replace(", then try `swarm-node doctor --join ADDR`", ""))
         return

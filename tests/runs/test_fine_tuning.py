@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from swarm_node.data.shards import open_shard
-from swarm_node.node.link import stored_charter
+from swarm_node.node.joining import stored_charter
 from swarm_node.store.folder import Folder
 from tests.hooks import wrap
 from tests.swarm import LOOPBACK, Process

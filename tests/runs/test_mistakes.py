@@ -64,7 +64,7 @@ def test_a_dead_address_and_a_taken_port(swarm, tmp_path):
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))
         address = f"/ip4/127.0.0.1/tcp/{taken.getsockname()[1]}"
-        impatient = partial(hooks.set_constant, "swarm_node.node.link", "JOIN_SECONDS", 1)
+        impatient = partial(hooks.set_constant, "swarm_node.node.joining", "JOIN_SECONDS", 1)
         assert "Nobody answers" in refusal(swarm.peer(join=f"{address}/p2p/{STRANGER}", hook=impatient))
         taken.listen()
         assert "--listen" in refusal(swarm.command("seed", "--dir", tmp_path / "seed", "--listen", address))

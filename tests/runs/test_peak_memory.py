@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from swarm_node.model.memory import MemoryPlanner
-from swarm_node.node.link import stored_charter
+from swarm_node.node.joining import stored_charter
 from swarm_node.store.folder import Folder
 from tests.hooks import wrap
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swarm_node.model.skeleton import make_config
-from swarm_node.node.link import stored_charter
+from swarm_node.node.joining import stored_charter
 from swarm_node.store.folder import Folder
 from tests import hooks
 from tests.swarm import accepted, layers

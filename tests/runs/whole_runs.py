@@ -3,7 +3,7 @@
 import numpy as np
 
 from swarm_node.data.shards import open_shard
-from swarm_node.node.link import stored_charter
+from swarm_node.node.joining import stored_charter
 from swarm_node.store.folder import Folder
 from swarm_node.tools.checkpoint import export_from_folder
 from swarm_node.tools.evaluate import evaluate_rows

@@ -30,7 +30,7 @@ _JOIN_FILE_SECONDS = 3600
 
 
 @dataclass
-class Link:
+class Node:
     folder: Folder
     identity: Identity
     access: Access
@@ -123,7 +123,7 @@ def listen_addresses(held: ExitStack, settings: NodeSettings, folder: Folder, fi
 
 
 @asynccontextmanager
-async def open_link(settings: NodeSettings, folder: Folder, mode: Mode = "plain") -> AsyncIterator[Link]:
+async def open_node(settings: NodeSettings, folder: Folder, mode: Mode = "plain") -> AsyncIterator[Node]:
     """The folder must be locked."""
     with ExitStack() as ports:
         listen = listen_addresses(ports, settings, folder, fixed_port=mode == "relay")
@@ -134,16 +134,16 @@ async def open_link(settings: NodeSettings, folder: Folder, mode: Mode = "plain"
         network = Network(options, access, settings.upload)
         try:
             await network.start()
-            yield Link(folder, identity, access, network)
+            yield Node(folder, identity, access, network)
         finally:
             await network.stop()
 
 
 @asynccontextmanager
-async def visit(address: JoinAddress, invite: str | None) -> AsyncIterator[Link]:
-    """A link with a throw-away identity, for commands that only ask."""
+async def visit(address: JoinAddress, invite: str | None) -> AsyncIterator[Node]:
+    """A node with a throw-away identity, for commands that only ask."""
     local = all(is_loopback(host) for hosts in address.entries.values() for host in hosts)
     with tempfile.TemporaryDirectory(prefix="swarm-node-") as scratch:
         settings = NodeSettings(Path(scratch), listen=("/ip4/127.0.0.1/tcp/0",) if local else (), invite=invite)
-        async with open_link(settings, Folder(settings.folder)) as link:
-            yield link
+        async with open_node(settings, Folder(settings.folder)) as node:
+            yield node
