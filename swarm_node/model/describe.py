@@ -11,6 +11,7 @@ from swarm_node.errors import UserError
 from swarm_node.model import costs, settings
 from swarm_node.model.load import MAX_BLOCKS
 from swarm_node.model.lora import add_adapters, find_targets
+from swarm_node.model.nf4 import quantised_sizes
 from swarm_node.model.probe import probe_family
 from swarm_node.model.skeleton import Model, block_of
 from swarm_node.model.source import Source, attach_weights
@@ -83,6 +84,7 @@ def _cut(model: Model, anatomy: Anatomy, width: int, config: RunConfig, dropout:
                 cost=sum(flops[lo:hi]),
                 layout=layout,
                 frozen=sum(tensor.numel() for _, _, tensor in own if not tensor.requires_grad),
+                quantised=quantised_sizes(model, anatomy, lo, hi) if lora and lora.base == "nf4" else [],
                 activations={key: (sum(sizes[lo:hi]), max(sizes[lo:hi])) for key, sizes in kept.items()},
             )
         )
