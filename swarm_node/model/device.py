@@ -1,7 +1,12 @@
 """The device that a peer computes on: which one, in what precision, how large and how fast."""
 
+import logging
 import platform
+import re
+import shutil
 import time
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -9,6 +14,8 @@ import torch
 
 from swarm_node.config.schema import Precision
 from swarm_node.errors import UserError
+
+log = logging.getLogger(__name__)
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -19,32 +26,69 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The named device, or else the card with the most free memory, or else the CPU."""
-    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name in (None, "auto"):
-        name = "cuda" if cards else "cpu"
-    kind, colon, number = str(name).lower().partition(":")
-    if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
+    """The named device, or else the working card with the most free memory. The CPU only if there is no card."""
+    kind, colon, number = ("auto" if name is None else name).lower().partition(":")
+    if kind not in ("auto", "cpu", "cuda") or (colon and (kind == "auto" or not number.isdecimal())):
         raise UserError(f"'{name}' is not a device. Use cpu, cuda, or cuda:N for one of several cards.")
     if kind == "cpu":
         return torch.device("cpu")
+    cards = _count_cards()
     if not cards:
-        if torch.version.cuda is None and torch.version.hip is None:
+        cpu_build = torch.version.cuda is None and torch.version.hip is None
+        if kind == "auto":
+            if cpu_build and shutil.which("nvidia-smi"):
+                log.warning("Using the CPU: this machine has NVIDIA's driver, but this build of PyTorch has no CUDA.")
+            return torch.device("cpu")
+        if cpu_build:
             raise UserError("This build of PyTorch has no CUDA. Install a CUDA build, or use --device cpu.")
         raise UserError("No CUDA card is visible. Check `nvidia-smi` (in Docker, add --gpus all), or use --device cpu.")
     if colon and int(number) >= cards:
         raise UserError(f"There is no {name}. Use one from cuda:0 to cuda:{cards - 1}.")
-    try:
-        index = int(number) if colon else max(range(cards), key=lambda card: torch.cuda.mem_get_info(card)[0])
-        device = torch.device("cuda", index)
-        # A card too old or too new for this build is listed, and fails at its first kernel.
-        torch.ones(8, device=device).sum().item()
-    except RuntimeError as error:
-        raise UserError(
-            f"PyTorch cannot run on {name}: {str(error).splitlines()[0]}. "
-            "Install a build and a driver that support the card, or use --device cpu."
-        ) from error
-    return device
+    return _freest_working_card([int(number)] if colon else range(cards))
+
+
+def _count_cards() -> int:
+    """Refuses cards that the driver lists and CUDA cannot open: to fall back to the CPU would hide that."""
+    with warnings.catch_warnings(action="ignore"):  # the error below gives the same cause
+        usable, listed = torch.cuda.is_available(), torch.cuda.device_count()
+    if listed and not usable:
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            raise UserError(
+                f"This machine has a card, but CUDA {torch.version.cuda} does not start: {_cause(error)}. "
+                "Update the driver and reboot, install a PyTorch built for an older CUDA, or use --device cpu."
+            ) from error
+    return listed
+
+
+def _freest_working_card(indices: Sequence[int]) -> torch.device:
+    cards, broken = [torch.device("cuda", index) for index in indices], []
+    free = {}
+    for card in cards:
+        try:
+            free[card] = torch.cuda.mem_get_info(card)[0]
+        except RuntimeError as error:
+            broken.append(f"{card}: {_cause(error)}")
+    for card in sorted(free, key=lambda card: -free[card]):
+        try:
+            # A card too old or too new for this build is listed, and fails at its first kernel.
+            torch.ones(8, device=card).sum().item()
+        except RuntimeError as error:
+            broken.append(f"{card}: {_cause(error)}")
+        else:
+            for problem in broken:
+                log.warning("Using %s, as PyTorch cannot run on %s.", card, problem)
+            return card
+    raise UserError(
+        f"PyTorch cannot run on {'; '.join(broken)}. "
+        "Install a build and a driver that support the card, or use --device cpu."
+    )
+
+
+def _cause(error: Exception) -> str:
+    """The first sentence. PyTorch follows it with advice for debugging kernels."""
+    return re.split(r"\.\s|\n", str(error).strip())[0].rstrip(".")
 
 
 def choose_devices(names: str | None) -> list[torch.device]:
@@ -66,7 +110,7 @@ def limit_memory(device: torch.device, size: int | None) -> None:
     """Makes a card refuse this process any allocation beyond `size`."""
     if device.type == "cuda" and size:
         total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1, size / total), device)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, size / total), device)
 
 
 def memory_in_use(device: torch.device) -> int:

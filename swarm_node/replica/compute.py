@@ -12,7 +12,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from swarm_node.errors import UserError
+
 T = TypeVar("T")
+
+# From the CPU's allocator, from cuBLAS and cuDNN, and from CUDA itself (an `AcceleratorError`).
+_ALLOCATION_FAILURES = ("allocate memory", "ALLOC_FAILED", "out of memory")
 
 
 class Priority(IntEnum):
@@ -25,14 +30,24 @@ class OutOfMemory(Exception):
     pass
 
 
+class DeviceFailed(UserError):
+    """After most CUDA errors a process cannot use the card again."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    allocation = isinstance(error, RuntimeError) and any(s in str(error) for s in ("allocate memory", "ALLOC_FAILED"))
+    allocation = isinstance(error, RuntimeError) and any(text in str(error) for text in _ALLOCATION_FAILURES)
     return allocation or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 class Compute:
+    """A job's error goes to whoever awaits the job.
+
+    If the card has failed, or a job that nobody awaits has, `failure` holds the cause and every later job raises it.
+    """
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.failure: Exception | None = None
         self._done_seconds = 0.0
         self._loop = asyncio.get_running_loop()
         self._jobs: queue.PriorityQueue[tuple[int, int, Callable[[], None] | None]] = queue.PriorityQueue()
@@ -52,7 +67,7 @@ class Compute:
 
     def submit(self, job: Callable[[], None]) -> None:
         """For tidying up, which nobody waits for."""
-        self._jobs.put((Priority.OUTER, next(self._order), job))
+        self._jobs.put((Priority.OUTER, next(self._order), lambda: self._unattended(job)))
 
     async def run(self, priority: Priority, job: Callable[[], T]) -> T:
         return (await self.timed(priority, job))[0]
@@ -67,23 +82,55 @@ class Compute:
         future: asyncio.Future[Any] = self._loop.create_future()
 
         def work() -> None:
-            start = self._mark()
+            if self.failure:
+                self._deliver(future, self.failure)
+                return
             try:
+                start = self._mark()
                 outcome = job(), start, self._mark()
             except Exception as error:
-                self._deliver(future, OutOfMemory() if is_out_of_memory(error) else error)
+                self._deliver(future, self._diagnose(error))
                 return
             self._deliver(future, outcome)
             if then:
-                then()
+                self._unattended(then)
 
         self._jobs.put((priority, next(self._order), work))
         result, start, end = await future
         if isinstance(end, float):
             return result, end - start
-        if not end.query():
-            await asyncio.to_thread(end.synchronize)
-        return result, start.elapsed_time(end) / 1000
+        try:
+            if not end.query():
+                await asyncio.to_thread(end.synchronize)
+            return result, start.elapsed_time(end) / 1000
+        except RuntimeError as error:  # a kernel's error shows only once it has run
+            raise self._card_failed(error) from error
+
+    def _unattended(self, job: Callable[[], None]) -> None:
+        try:
+            if not self.failure:
+                job()
+        except Exception as error:
+            if not isinstance(cause := self._diagnose(error), OutOfMemory):  # the next job will meet that itself
+                self.failure = cause
+
+    def _diagnose(self, error: Exception) -> Exception:
+        if is_out_of_memory(error):
+            return OutOfMemory()
+        if self.device.type == "cuda":
+            try:
+                torch.cuda.synchronize(self.device)
+            except RuntimeError:
+                return self._card_failed(error)
+        return error
+
+    def _card_failed(self, error: Exception) -> Exception:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        self.failure = self.failure or DeviceFailed(
+            f"The card {self.device} has failed: {cause}. Check it with `nvidia-smi`, and start the peer again. "
+            "If this recurs, undo any overclocking and check its cooling and power."
+        )
+        return self.failure
 
     def _mark(self) -> Any:
         if self.device.type != "cuda":
@@ -107,7 +154,10 @@ class Compute:
     def _work(self, threads: int) -> None:
         torch.set_num_threads(threads)
         if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+            try:
+                torch.cuda.set_device(self.device)
+            except RuntimeError as error:
+                self._card_failed(error)
         while work := self._jobs.get()[2]:
             self._started = started = time.monotonic()
             work()
