@@ -37,6 +37,11 @@ def split_evenly(stages: int, peers: int) -> list[tuple[int, int]]:
     return [(stages * index // peers, stages * (index + 1) // peers) for index in range(peers)]
 
 
+def usable_cores() -> int:
+    """macOS cannot pin a process to cores, and has no call to ask."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class _Child:
     def __init__(self, folder: Path, arguments: Sequence[str], threads: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -98,7 +103,7 @@ def run_local(
         folder.status.unlink(missing_ok=True)
     wanted = load_config(folder.config).training.min_peers if resuming else peers
     settings = [f"--set={item}" for item in (*overrides, f"training.min_peers={wanted}")]
-    threads = max(1, (len(os.sched_getaffinity(0)) - 1) // peers)
+    threads = max(1, (usable_cores() - 1) // peers)
     seed = _Child(path, ["seed", *([str(config_path)] if config_path else []), *settings, *seed_flags], 1)
     workers: list[_Child] = []
     try:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from swarm_node import aio
+from swarm_node.data.marks import counted
 from swarm_node.pipeline import layer_drop
 from swarm_node.pipeline.messages import Microbatch
 from swarm_node.pipeline.meter import Meter
@@ -108,11 +109,12 @@ class Feeder:
             except (Unavailable, OSError):
                 await asyncio.sleep(10)
                 continue
-            done, losses = commit.hash, []
+            done, losses, counts = commit.hash, [], []
             request = Microbatch(stage=0, anchor=commit.tip.anchor, train=False)
             for picks in np.linspace(0, len(rows) - 1, count * size).astype(int).reshape(count, size):
                 batch = rows[picks].astype(np.int64)
                 outcome = await self._worker.process(request, batch[:, :-1], batch[:, 1:])
                 losses.append(outcome.loss if outcome.status == "done" else np.nan)
+                counts.append(counted(batch[:, 1:]))
             if np.isfinite(losses).all():
-                self._meter.validation = commit.tip.round, float(np.mean(losses))
+                self._meter.validation = commit.tip.round, float(np.average(losses, weights=counts))

@@ -157,7 +157,7 @@ class Worker:
         self, request: Microbatch, stages: list[int], inputs: Inputs, targets: np.ndarray
     ) -> tuple[float, Reply, float]:
         (flight, activations), forward_seconds = await self._compute.timed(
-            Priority.FORWARD, lambda: self._passes.forward(stages, inputs, request.train)
+            Priority.FORWARD, lambda: self._passes.forward(stages, inputs, request.train, targets)
         )
         try:
             payload = self._payloads.request(activations.numpy().data, targets)
