@@ -10,8 +10,10 @@ from torch import nn
 from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision
 from swarm_node.errors import UserError
+from swarm_node.model import nf4
 from swarm_node.model.device import DTYPES
 from swarm_node.model.lora import add_adapters, seed_adapters, targets_of
+from swarm_node.model.piecewise import pretrained_blocks, take_tensors
 from swarm_node.model.pretrained import load_pretrained
 from swarm_node.model.routers import Routers, find_routers
 from swarm_node.model.seeding import materialise
@@ -45,17 +47,18 @@ def load_stage(
 ) -> Stage:
     """Without `initial`, the trained weights may hold anything: the caller overwrites them.
 
-    `shard` may cut the weights down before they go to the device.
+    `shard` may cut the weights down before they go to the device. For the meta device, no file is read.
     """
     spec, lora, training = run.model, run.config.model.lora, run.config.training
-    model = load_base(run, index, files, DTYPES[precision] if lora else torch.float32, initial=initial)
     if lora:
-        _keep_residual_stream_in_fp32(model)
-        add_adapters(model, lora, targets_of(spec.stages[index].layout))
-        seed_adapters(model, run.config.seed)
-    elif _reads_pretrained(run, index, initial) and device.type == "cpu":
-        for parameter in model.parameters():
-            parameter.data = parameter.data.clone()  # else backed by the file, and shared if it was tied
+        model = _load_adapted(run, index, files, DTYPES[precision], hollow=device.type == "meta")
+    elif device.type == "meta":
+        model = checked_skeleton(run, index)
+    else:
+        model = load_base(run, index, files, torch.float32, initial=initial)
+        if _reads_pretrained(run, index, initial) and device.type == "cpu":
+            for parameter in model.parameters():
+                parameter.data = parameter.data.clone()  # else backed by the file, and shared if it was tied
     if shard:
         shard(model)
     found = find_routers(model)
@@ -69,6 +72,35 @@ def load_stage(
         z_loss=training.z_loss,
         routers=Routers(found, model.config.num_experts_per_tok, training) if found else None,
     )
+
+
+def _load_adapted(run: Run, index: int, files: Mapping[str, Path], dtype: torch.dtype, *, hollow: bool) -> Model:
+    """A frozen base that computes in `dtype`, with adapters. A `hollow` one has no memory behind its base."""
+    spec, lora = run.model, run.config.model.lora
+    assert lora is not None
+    in_4_bits = lora.base == "nf4"
+    layers: dict[str, nf4.Nf4Linear] = {}
+    if hollow:
+        model = checked_skeleton(run, index)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype)
+        layers = nf4.quantise(model, spec.anatomy, dtype) if in_4_bits else {}
+    elif in_4_bits:
+        nf4.require_bitsandbytes()  # before a long download
+        model = checked_skeleton(run, index)
+        for piece in pretrained_blocks(spec, index, files):
+            layers |= nf4.quantise(piece, spec.anatomy, dtype)
+            take_tensors(model, piece, dtype, skipped=layers)
+            del piece  # before the next is read
+    else:
+        model = load_base(run, index, files, dtype, initial=False)
+    _keep_residual_stream_in_fp32(model)
+    targets = targets_of(spec.stages[index].layout)
+    add_adapters(model, lora, targets)
+    seed_adapters(model, run.config.seed)
+    for name, layer in layers.items():  # only now, as peft adapts just the layers that it knows
+        model.set_submodule(f"{name}.base_layer" if name in targets else name, layer)
+    return model
 
 
 def load_base(run: Run, index: int, files: Mapping[str, Path], dtype: torch.dtype, *, initial: bool) -> Model:
@@ -96,10 +128,15 @@ def checked_skeleton(run: Run, index: int) -> Model:
             raise ValueError("a file of weights has no source")
         model = build()
         stored = sum(tensor.numel() for tensor in model.state_dict().values())
+        in_4_bits = nf4.quantised_sizes(model, spec.anatomy, *stage.blocks) if lora and lora.base == "nf4" else []
         if lora:
             add_adapters(model, lora, targets_of(stage.layout))
         layout = [(name, list(parameter.shape)) for name, parameter in trained_parameters(model).items()]
-        if layout != stage.layout or stored != stage.frozen + (0 if lora else stage.size):
+        if (
+            layout != stage.layout
+            or stored != stage.frozen + (0 if lora else stage.size)
+            or in_4_bits != stage.quantised
+        ):
             raise ValueError(f"stage {index} has other tensors")
     except Exception as error:
         raise UserError(

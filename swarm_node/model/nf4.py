@@ -62,7 +62,7 @@ class Nf4Linear(nn.Module):
     def __init__(self, layer: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self._bnb = require_bitsandbytes()
-        self._dtype = dtype
+        self._dtype_without_autocast = dtype  # the meta device has none
         self._transposed = isinstance(layer, Conv1D)
         weight = layer.weight.detach().T if self._transposed else layer.weight.detach()
         self.out_features, self.in_features = weight.shape
@@ -79,10 +79,12 @@ class Nf4Linear(nn.Module):
                 scales.copy_(state.absmax)
 
     def _state(self) -> Any:
+        """What bitsandbytes needs to dequantise to the type of the arithmetic."""
+        kind, dtype = self.packed.device.type, self._dtype_without_autocast
+        if torch.amp.is_autocast_available(kind):
+            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
         shape = torch.Size((self.out_features, self.in_features))
-        return self._bnb.functional.QuantState(
-            self.scales, shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=self._dtype
-        )
+        return self._bnb.functional.QuantState(self.scales, shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
 
     @property
     def weight(self) -> Tensor:
@@ -91,12 +93,13 @@ class Nf4Linear(nn.Module):
         return weight.T if self._transposed else weight
 
     def forward(self, inputs: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(self._dtype)
-        return self._bnb.matmul_4bit(inputs.to(self._dtype), self.packed, quant_state=self._state(), bias=bias)
+        state = self._state()
+        bias = None if self.bias is None else self.bias.to(state.dtype)
+        return self._bnb.matmul_4bit(inputs.to(state.dtype), self.packed, quant_state=state, bias=bias)
 
 
 def quantise(model: Model, anatomy: Anatomy, dtype: torch.dtype) -> dict[str, Nf4Linear]:
-    """For each layer's name, what is to take its place and compute in `dtype`."""
+    """For each layer's name, what is to take its place."""
     return {name: Nf4Linear(layer, dtype) for name, layer in quantised_layers(model, anatomy).items()}
 
 
