@@ -15,10 +15,10 @@ import uvloop
 
 from swarm_node import aio
 from swarm_node.errors import UserError
-from swarm_node.node.local import Summary, run_local
 from swarm_node.node.status import Status
 from swarm_node.settings import NodeSettings, Resources
 from swarm_node.text import parse_size
+from swarm_node.tools.local import Summary, run_local
 
 __all__ = ["Status", "Summary", "export", "join", "local", "status"]
 

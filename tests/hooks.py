@@ -170,10 +170,10 @@ def misbehave(how):
 def start_on(span):
     """Take this span first, and be free to move from it."""
 
-    async def choose(original, peer, reach):
+    async def choose(original, placer):
         return span
 
-    wrap("swarm_node.node.peer:Peer._choose_span", choose)
+    wrap("swarm_node.node.placing:Placer._choose_span", choose)
 
 
 def record_optimizer(out):

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 from swarm_node.cli import main as cli
 from swarm_node.config.schema import RunConfig
-from swarm_node.node.local import Summary
 from swarm_node.node.status import Status
+from swarm_node.tools.local import Summary
 
 REFERENCE = (Path(__file__).parents[1] / "docs/reference.md").read_text(encoding="utf-8")
 

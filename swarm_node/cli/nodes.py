@@ -139,7 +139,7 @@ def local(
 ) -> None:
     """Run a whole swarm on this machine to the end, and export the model."""
     from swarm_node.cli.display import progress
-    from swarm_node.node.local import run_local
+    from swarm_node.tools.local import run_local
 
     folder = folder.expanduser()
     endpoint = None if dashboard is None else Endpoint.parse(dashboard)

@@ -4,14 +4,15 @@ import asyncio
 import logging
 
 from swarm_node import aio
-from swarm_node.diloco.keeper import Keeper
+from swarm_node.diloco.sync import StageSync
+from swarm_node.file_cache import FileCache
 from swarm_node.model.load import needed_files
 from swarm_node.node.capacity import Capacity
 from swarm_node.node.member import Member
 from swarm_node.pipeline.engine import Engine, Job, OneDevice, Passes
 from swarm_node.pipeline.feeder import Feeder
 from swarm_node.pipeline.meter import Meter
-from swarm_node.pipeline.reader import Library, Reader
+from swarm_node.pipeline.reader import Reader
 from swarm_node.pipeline.worker import Worker
 from swarm_node.replica.compute import Compute, OutOfMemory, Priority
 from swarm_node.replica.handle import Handle
@@ -32,21 +33,21 @@ class Hosting:
         member: Member,
         capacity: Capacity,
         compute: Compute,
-        library: Library,
+        cache: FileCache,
         meter: Meter,
         span: tuple[int, int],
     ) -> None:
         self.span = span
         self.worker: Worker | None = None
         self.gauges = Gauges()
-        self.reader = Reader(member.board, library)
+        self.reader = Reader(member.board, cache)
         self._member = member
         self._board = member.board
         self._capacity = capacity
         self._compute = compute
-        self._library = library
+        self._cache = cache
         self._meter = meter
-        self._keepers = member.keepers[span[0] : span[1]]
+        self._syncs = member.syncs[span[0] : span[1]]
         self._engine: Engine | None = None
         self._replicas: list[Handle] = []
         self._tasks = aio.Tasks()
@@ -73,38 +74,38 @@ class Hosting:
                 self.worker.closed = True
             engine.close()
             await self._tasks.close()
-            for keeper in self._keepers:
-                keeper.detach()
+            for sync in self._syncs:
+                sync.detach()
             self.worker, self._engine, self._replicas = None, None, []
 
     async def _load(self, engine: Engine) -> None:
-        fresh = [keeper.held is None and self._board.view.highest_round == 0 for keeper in self._keepers]
-        for keeper, initial in zip(self._keepers, fresh, strict=True):
-            self._replicas.append(replica := await self._load_stage(engine, keeper.stage, initial))
+        fresh = [sync.held is None and self._board.view.highest_round == 0 for sync in self._syncs]
+        for sync, initial in zip(self._syncs, fresh, strict=True):
+            self._replicas.append(replica := await self._load_stage(engine, sync.stage, initial))
             if initial:
-                await keeper.begin(replica)
+                await sync.begin(replica)
 
     def _serve(self, job: Job, passes: Passes, in_flight: int) -> None:
         self.worker = Worker(job, passes, self._board, self._member.rpc, self._compute, self._meter, self)
         self.worker.capacity = in_flight
-        for keeper, replica in zip(self._keepers, self._replicas, strict=True):
-            keeper.attach(replica, self.reader.positions if keeper.stage == 0 else dict)
+        for sync, replica in zip(self._syncs, self._replicas, strict=True):
+            sync.attach(replica, self.reader.positions if sync.stage == 0 else dict)
         if self.span[0] == 0:
-            first = self._keepers[0]
-            feeder = Feeder(self._board, self.worker, self.reader, self._library, self._meter, lambda: first.serving)
+            first = self._syncs[0]
+            feeder = Feeder(self._board, self.worker, self.reader, self._cache, self._meter, lambda: first.serving)
             self._tasks.spawn(feeder.run())
 
     async def _load_stage(self, engine: Engine, index: int, initial: bool) -> Handle:
         run = self._member.run
         blobs = {name: run.model.files[name] for name in needed_files(run, index, initial=initial)}
         for name, blob in blobs.items():
-            while not await asyncio.to_thread(self._library.files.verify, blob):
+            while not await asyncio.to_thread(self._cache.files.verify, blob):
                 try:
-                    await self._library.get(blob)
+                    await self._cache.get(blob)
                 except (Unavailable, OSError) as error:
                     log.info("Waiting for the pretrained weights in %s: %s.", name, error)
                     await asyncio.sleep(10)
-        files = {name: self._library.files.path(blob) for name, blob in blobs.items()}
+        files = {name: self._cache.files.path(blob) for name, blob in blobs.items()}
         optimizer = self._member.node.folder.optimizer(index)
         weights = await self._compute.run(Priority.FORWARD, lambda: engine.load(index, files, initial, optimizer))
         return Handle(weights, self._compute)
@@ -123,9 +124,9 @@ class Hosting:
         return self._engine.memory_in_use() if self._engine else None
 
     async def save_optimizers(self) -> None:
-        for keeper, replica in zip(self._keepers, self._replicas, strict=False):
+        for sync, replica in zip(self._syncs, self._replicas, strict=False):
             if replica.steps:
-                await replica.save_optimizer(self._member.node.folder.optimizer(keeper.stage))
+                await replica.save_optimizer(self._member.node.folder.optimizer(sync.stage))
 
     async def _keep_optimizers_saved(self) -> None:
         while True:
@@ -136,28 +137,28 @@ class Hosting:
             await self.save_optimizers()
             await asyncio.sleep(max(_SAVE_SECONDS, (aio.now() - started) / _SAVE_SHARE))
 
-    async def hand_over(self, seconds: float) -> None:
+    async def hand_over(self, seconds: float, destination: tuple[int, int] | None = None) -> None:
         """Take no more work, have ours committed, and wait until somebody else holds it."""
-        self._board.update(True, leaving=True)
-        owed = {keeper.stage: keeper.held.hash for keeper in self._keepers if keeper.held and keeper.pending}
+        self._board.local.leave(destination)
+        owed = {sync.stage: sync.held.hash for sync in self._syncs if sync.held and sync.pending}
 
-        def is_done(keeper: Keeper) -> bool:
-            view, held = self._board.view, keeper.held
+        def is_done(sync: StageSync) -> bool:
+            view, held = self._board.view, sync.held
             if held is None:
                 return True
-            if owed.get(keeper.stage) == held.hash and (any(view.pending.values()) or not view.aligned):
+            if owed.get(sync.stage) == held.hash and (any(view.pending.values()) or not view.aligned):
                 return False
             staying = [beat for beat in view.beats.values() if not beat.leaving]
-            tips = [beat.holdings[keeper.stage].tip for beat in staying if keeper.stage in beat.holdings]
+            tips = [beat.holdings[sync.stage].tip for beat in staying if sync.stage in beat.holdings]
             return not staying or any(tip.rank >= held.tip.rank for tip in tips)
 
         deadline = aio.now() + seconds
-        while aio.now() < deadline and not all(map(is_done, self._keepers)):
+        while aio.now() < deadline and not all(map(is_done, self._syncs)):
             await self._board.changed.wait(0.2)
 
     def worked(self) -> None:
-        for keeper in self._keepers:
-            keeper.publish()
+        for sync in self._syncs:
+            sync.publish()
 
     def suspect(self, peer: str) -> None:
         self._member.roster.suspect(peer)

@@ -1,4 +1,4 @@
-"""What seeds and peers have in common: the roster, the store, the stages' keepers, and the calls of visitors."""
+"""What seeds and peers have in common: the roster, the store, each stage's rounds, and the calls of visitors."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ import psutil
 
 from swarm_node import aio
 from swarm_node.diloco.context import Context
-from swarm_node.diloco.keeper import Keepers
+from swarm_node.diloco.sync import StageSyncs
 from swarm_node.errors import BadData, UserError
 from swarm_node.net.access import Charter
 from swarm_node.net.address import JoinAddress
@@ -25,7 +25,6 @@ from swarm_node.node.joining import JOIN, Node, leads_to, read_address, stored_c
 from swarm_node.node.presence import Presence
 from swarm_node.node.status import Status, describe
 from swarm_node.roster.board import Board
-from swarm_node.roster.heartbeat import Heartbeat
 from swarm_node.roster.roster import Roster
 from swarm_node.settings import NodeSettings
 from swarm_node.store.blob_store import BlobStore
@@ -69,12 +68,12 @@ class Member:
         self.names = node.folder.memo().names
         self.warnings: list[str] = []
         node.access.adopt(charter)
-        own = Heartbeat(name=name.encode(errors="replace").decode()[:100], seed=seed)
-        self.board = Board(self.run, node.identity.id, own, node.access.orders)
+        name = name.encode(errors="replace").decode()[:100]
+        self.board = Board(self.run, node.identity.id, name, seed, node.access.orders)
         self.roster = Roster(self.board, node.network, node.access, self.tasks)
         self.transfer = Transfer(self.rpc, [store.blobs, self.files])
         keep = self.run.config.checkpoints.keep if seed else 0
-        self.keepers = Keepers(Context(self.board, self.rpc, store, self.transfer), keep)
+        self.syncs = StageSyncs(Context(self.board, self.rpc, store, self.transfer), keep)
         self.presence = Presence(node, self.roster)
         self._entries: dict[str, list[str]] = {}
         self._stats = logging.handlers.RotatingFileHandler(node.folder.stats, maxBytes=_STATS_BYTES, backupCount=1)
@@ -115,7 +114,7 @@ class Member:
         await aio.at_most(5, self.roster.introduced())
         await self.presence.adapt()
         self.tasks.spawn(self.presence.run())
-        self.tasks.spawn(self.keepers.run())
+        self.tasks.spawn(self.syncs.run())
 
     @property
     def address(self) -> JoinAddress:
@@ -139,13 +138,13 @@ class Member:
 
     def status(self) -> Status:
         view = self.board.view
-        recent = [list(itertools.islice(self.store.ancestry(keeper.held), 8)) for keeper in self.keepers]
+        recent = [list(itertools.islice(self.store.ancestry(sync.held), 8)) for sync in self.syncs]
         credited = {peer for commits in recent if commits for peer in commits[0].header.credits}
         self.names |= {peer: beat.name for peer, beat in view.beats.items() if beat.name and peer in credited}
         rounds = [checkpoint[0].tip.round for checkpoint in self.store.checkpoints()]
         status = describe(view, self.charter.id, str(self.address), recent, self.names, rounds)
         status.warnings = self.warnings
-        if status.state == "finished" and self.board.own.seed and not self.board.own.finished:
+        if status.state == "finished" and self.board.local.seed and not self.board.local.finished:
             status.state = "training"  # an export that followed now would miss the last round
         return status
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import random
-import secrets
 
 from swarm_node import aio
 from swarm_node.net.address import is_relayed
@@ -25,7 +24,7 @@ class Presence:
         self._roster = roster
         self._board = roster.board
         self._directory = Directory(node.network, node.identity)
-        self._reachable: bool | None = True if self._board.own.seed else None
+        self._reachable: bool | None = True if self._board.local.seed else None
         self._reserved: dict[str, int] = {}
         self._daemon: object = None
 
@@ -66,8 +65,7 @@ class Presence:
         network = self._network
         if self._daemon is not network.daemon:
             self._daemon = network.daemon
-            relay = network.options.mode == "relay"
-            self._board.update(True, addresses=network.addresses, relay=relay, boot=secrets.randbits(48))
+            self._board.local.listen_at(network.addresses, relay=network.options.mode == "relay")
 
     async def run(self) -> None:
         await aio.every([self._keep_adapting(), self._keep_listed()])
@@ -78,8 +76,7 @@ class Presence:
             await self.adapt()
             others = [peer for peer in self._board.view.beats if peer != self._board.me]
             relayed = self._reachable is False and not all(map(self._network.rpc.is_direct, others))
-            if relayed != self._board.own.relayed:
-                self._board.update(relayed=relayed)
+            self._board.local.set_relayed(relayed)
 
     async def _keep_listed(self) -> None:
         pause = 1.0
@@ -93,7 +90,7 @@ class Presence:
             await asyncio.sleep(pause * random.uniform(0.8, 1))
 
     async def _refresh(self) -> None:
-        own, bounds, dht = self._board.own, self._board.run.boundaries, await self._directory.dht()
+        own, bounds, dht = self._board.local, self._board.run.boundaries, await self._directory.dht()
         others = [peer for peer in self._board.view.beats if peer != self._board.me]
         await aio.every(dht.introduce(peer) for peer in {*list(self._relays())[:2], *others[-2:]})
         can_host = [(bounds[lo], bounds[hi]) for lo, hi in enumerate(own.reach) if hi > lo]

@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 from swarm_node import aio
 from swarm_node.config.schema import RunConfig
+from swarm_node.file_cache import FileCache
 from swarm_node.node.joining import ensure_identity, listen_addresses, open_node, read_address, stored_charter
 from swarm_node.node.member import Member, find_run
 from swarm_node.node.organise import create_run
 from swarm_node.node.status import Status
-from swarm_node.pipeline.reader import Library
 from swarm_node.settings import NodeSettings
 from swarm_node.store.commit import Commit, reissue
 from swarm_node.store.files import write_atomically
@@ -74,7 +74,7 @@ class Seed:
         member = self._member
         status = member.status()
         self._watch_validation(status)
-        troubles = {keeper.trouble for keeper in member.keepers if keeper.trouble}
+        troubles = {sync.trouble for sync in member.syncs if sync.trouble}
         member.warnings = [*troubles, *([self._alarm] if self._alarm else [])]
         member.record(status)
         self._watch(status)
@@ -106,13 +106,13 @@ class Seed:
         self._member.transfer.protected = {commit.header.state.digest for commit in kept}
 
     async def keep_checkpoints(self) -> None:
-        board, keepers = self._board, self._member.keepers
+        board, syncs = self._board, self._member.syncs
         while True:
             await self._roll_back_if_ordered()
-            tips = [keeper.held.tip if keeper.held else None for keeper in keepers]
+            tips = [sync.held.tip if sync.held else None for sync in syncs]
             finished = board.view.finished and tips == board.view.best
-            if finished != board.own.finished:
-                board.update(True, finished=finished)
+            if finished != board.local.finished:
+                board.local.set_finished(finished)
                 self.report()
             await board.changed.wait(1)
 
@@ -120,7 +120,7 @@ class Seed:
         member, orders = self._member, self._member.node.access.orders
         if member.board.me != member.charter.organiser or orders.rollback_to is None:
             return
-        if all(keeper.held and keeper.held.tip.era == orders.era for keeper in member.keepers):
+        if all(sync.held and sync.held.tip.era == orders.era for sync in member.syncs):
             return
         checkpoints = member.store.checkpoints()
         chosen = next((c for c in checkpoints if c[0].hash == orders.rollback_to), None)
@@ -131,8 +131,8 @@ class Seed:
             discarded = self._board.view.tokens - chosen[0].tip.tokens
             for commit in chosen:
                 member.transfer.pin(commit.header.state)
-            for keeper, commit in zip(member.keepers, reissue(chosen, orders.era), strict=True):
-                await keeper.impose(commit)
+            for sync, commit in zip(member.syncs, reissue(chosen, orders.era), strict=True):
+                await sync.impose(commit)
             self._alarm, self._before_jumps = None, []
             self._validations.clear()
             log.warning("Rolled back to round %d, which discards %s tokens.", chosen[0].tip.round, f"{discarded:,}")
@@ -141,10 +141,10 @@ class Seed:
         """A further seed takes a copy of the data, so that the run can outlive the first."""
         member, data = self._member, self._member.run.data
         shards = data.validation + ([] if data.url else data.train)
-        library = Library(self._board, member.transfer, member.files)
+        cache = FileCache(self._board, member.transfer, member.files)
         for blob in (*data.tokenizer.values(), *member.run.model.files.values(), *(shard.blob for shard in shards)):
             while not member.files.has(blob):
                 try:
-                    await library.get(blob)
+                    await cache.get(blob)
                 except (Unavailable, OSError):
                     await asyncio.sleep(10)

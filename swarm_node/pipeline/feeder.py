@@ -10,10 +10,11 @@ import numpy as np
 
 from swarm_node import aio
 from swarm_node.data.marks import counted
+from swarm_node.file_cache import FileCache
 from swarm_node.pipeline import layer_drop
 from swarm_node.pipeline.messages import Microbatch
 from swarm_node.pipeline.meter import Meter
-from swarm_node.pipeline.reader import Library, Reader
+from swarm_node.pipeline.reader import Reader
 from swarm_node.pipeline.worker import Worker
 from swarm_node.roster.board import Board
 from swarm_node.store.commit import Commit
@@ -29,14 +30,14 @@ class Feeder:
         board: Board,
         worker: Worker,
         reader: Reader,
-        library: Library,
+        cache: FileCache,
         meter: Meter,
         serving: Callable[[], Commit | None],
     ) -> None:
         self._board = board
         self._worker = worker
         self._reader = reader
-        self._library = library
+        self._cache = cache
         self._meter = meter
         self._serving = serving
         self._config = board.run.config
@@ -56,19 +57,17 @@ class Feeder:
             await tasks.failure()
         finally:
             await tasks.close()
-            self._board.update(feeding=False)
+            self._board.local.set_feeding(False)
 
     def _may_start(self) -> bool:
         view = self._board.view
         promised = view.tokens + self._under_way * self._config.microbatch_tokens
-        wanted = promised < self._config.training.total_tokens and not self._board.own.leaving
+        wanted = promised < self._config.training.total_tokens and not self._board.local.leaving
         return wanted and view.obstacle is None and self._under_way < self._worker.window()
 
     async def _feed(self, tasks: aio.Tasks) -> None:
         while True:
-            feeding = self._under_way > 0 or self._board.view.orders.state == "train"
-            if feeding != self._board.own.feeding:
-                self._board.update(True, feeding=feeding)
+            self._board.local.set_feeding(self._under_way > 0 or self._board.view.orders.state == "train")
             if (commit := self._serving()) is None or not self._may_start():
                 await self._board.changed.wait(0.5)
                 continue
@@ -105,7 +104,7 @@ class Feeder:
             if view.gaps or min(view.replicas(0), default=None) != self._board.me:
                 continue
             try:
-                rows = await self._library.rows(run.data.validation[0].blob) if rows is None else rows
+                rows = await self._cache.rows(run.data.validation[0].blob) if rows is None else rows
             except (Unavailable, OSError):
                 await asyncio.sleep(10)
                 continue

@@ -1,29 +1,20 @@
 """Which rows a first-stage host reads. Hosts claim one pass over one shard at a time, so none reads another's."""
 
-import asyncio
-import logging
 import random
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from swarm_node import aio
-from swarm_node.blobs import Blob
 from swarm_node.config.run import Run
-from swarm_node.data.remote import download_shard
-from swarm_node.data.shards import open_shard, read_rows
-from swarm_node.errors import BadData
+from swarm_node.data.shards import read_rows
+from swarm_node.file_cache import FileCache
 from swarm_node.roster.board import Board
-from swarm_node.store.blob_store import BlobStore
-from swarm_node.transfer import Transfer, Unavailable
-
-log = logging.getLogger(__name__)
+from swarm_node.transfer import Unavailable
 
 _RETRY_SECONDS = 20
-# Fetched ahead, so that training goes on with fresh data for a while if every seed is away.
-_STOCK_BYTES = 32 << 20
 
 
 def reading_order(run: Run, positions: Mapping[int, int], salt: str) -> list[int]:
@@ -38,63 +29,6 @@ def reading_order(run: Run, positions: Mapping[int, int], salt: str) -> list[int
     return sorted(shards, key=wear)
 
 
-class Library:
-    """A bounded cache of the run's files, filled from the swarm."""
-
-    def __init__(self, board: Board, transfer: Transfer, files: BlobStore) -> None:
-        self.files = files
-        self._board = board
-        self._transfer = transfer
-        self._train = {shard.blob.digest for shard in board.run.data.train}
-
-    async def get(self, blob: Blob) -> None:
-        """Raises `Unavailable`."""
-        if self.files.has(blob):
-            return
-        url = self._board.run.data.url
-        if url and blob.digest in self._train:
-            try:
-                return await asyncio.to_thread(download_shard, url, blob, self.files.path(blob))
-            except (OSError, BadData) as error:
-                log.debug("no shard from the run's URL: %s", error)
-        beats = {peer: beat for peer, beat in self._board.view.beats.items() if peer != self._board.me}
-        holders = sorted(beats, key=lambda peer: (not beats[peer].seed, 0 not in beats[peer].holdings))
-        await self._transfer.fetch(self.files, blob, holders[:16])
-
-    async def stock(self, order: list[int], cache_bytes: int) -> None:
-        """Fetch the shards that come next, as far as the run will read them."""
-        run = self._board.run
-        unread = max(0, run.config.training.total_tokens - self._board.view.tokens) * run.data.token_bytes
-        room, wanted = min(_STOCK_BYTES, cache_bytes // 2, unread), []
-        for blob in (run.data.train[shard].blob for shard in order):
-            if room <= 0:
-                break
-            room -= blob.size
-            wanted.append(blob)
-        self._evict({blob.digest for blob in wanted}, cache_bytes // 2)
-        for blob in wanted:
-            await self.get(blob)
-
-    def _evict(self, keep: Collection[str], room: int) -> None:
-        cached = {name: (self.files.folder / name).stat() for name in self.files.names() if name in self._train}
-        excess = sum(status.st_size for status in cached.values()) - room
-        for name in sorted(cached.keys() - keep, key=lambda name: cached[name].st_mtime):
-            if excess <= 0:
-                break
-            excess -= cached[name].st_size
-            self.files.remove(name)
-
-    async def rows(self, blob: Blob) -> np.ndarray:
-        """Raises `Unavailable`."""
-        await self.get(blob)
-        try:
-            if not await asyncio.to_thread(self.files.verify, blob):
-                raise BadData("it was damaged on disk")
-            return await asyncio.to_thread(open_shard, self.files.path(blob), self._board.run)
-        except (BadData, OSError) as error:
-            raise Unavailable(str(error)) from error
-
-
 @dataclass
 class _Claim:
     shard: int
@@ -104,10 +38,10 @@ class _Claim:
 
 
 class Reader:
-    def __init__(self, board: Board, library: Library) -> None:
+    def __init__(self, board: Board, cache: FileCache) -> None:
         self.starved = False
         self._board = board
-        self._library = library
+        self._cache = cache
         self._run = board.run
         self._claims: deque[_Claim] = deque()
         self._read: dict[int, int] = {}
@@ -136,8 +70,7 @@ class Reader:
         return taken
 
     def _announce(self) -> None:
-        claims = self.positions() | {claim.shard: claim.end for claim in self._claims}
-        self._board.update(claims=dict(list(claims.items())[-1024:]))
+        self._board.local.claim(self.positions() | {claim.shard: claim.end for claim in self._claims})
 
     async def keep_supplied(self) -> None:
         """Hold two claims, so that the next shard is at hand when this one ends."""
@@ -150,15 +83,15 @@ class Reader:
                     await self._changed.wait(1)
         finally:
             self._claims.clear()
-            self._board.update(claims={})
+            self._board.local.claim({})
 
     async def _claim(self) -> bool:
-        order, files = self.order(), self._library.files
+        order, files = self.order(), self._cache.files
         reachable = [shard for shard in order[:8] if self._missing.get(shard, 0) < aio.now()]
         for shard in reachable[:3] + [s for s in order if files.has(self._run.data.train[s].blob)][:1]:
             spec = self._run.data.train[shard]
             try:
-                rows = await self._library.rows(spec.blob)
+                rows = await self._cache.rows(spec.blob)
             except (Unavailable, OSError):
                 self._missing[shard] = aio.now() + _RETRY_SECONDS
                 continue

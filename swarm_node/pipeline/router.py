@@ -35,7 +35,7 @@ class Timing:
 
 
 @dataclass
-class _Link:
+class _Callee:
     outstanding: int = 0
     timing: Timing | None = None
     network: float = 0
@@ -63,14 +63,14 @@ class Router:
         self.latency = 0.0
         self._network = 0.0
         self._per_step = microbatches_per_step
-        self._links: dict[str, _Link] = {}
+        self._callees: dict[str, _Callee] = {}
         self._random = random.Random(seed)
 
-    def _slots(self, link: _Link) -> int:
+    def _slots(self, link: _Callee) -> int:
         return _depth(link.latency, link.network, link.timing.service, self._per_step) if link.timing else 1
 
-    def _usable(self, peers: Iterable[str], now: float) -> dict[str, _Link]:
-        links = {peer: self._links.setdefault(peer, _Link()) for peer in peers}
+    def _usable(self, peers: Iterable[str], now: float) -> dict[str, _Callee]:
+        links = {peer: self._callees.setdefault(peer, _Callee()) for peer in peers}
         for link in links.values():
             if link.outstanding == 0 and now - link.used > max(_FORGET_SECONDS, 20 * link.latency):
                 link.timing = None  # it may have become faster, so try it again
@@ -96,16 +96,16 @@ class Router:
         if service is None or self.latency == 0:
             return 1
         usable = self._usable(peers, now)
-        room = sum(self._slots(link) if peer in usable else link.outstanding for peer, link in self._links.items())
+        room = sum(self._slots(link) if peer in usable else link.outstanding for peer, link in self._callees.items())
         return max(1, min(_depth(self.latency, self._network, service, self._per_step), room))
 
     def deadline(self, peer: str) -> float:
         """For a peer whose heartbeat goes on. One that is dead or frozen is dropped sooner."""
-        link = self._links[peer]
+        link = self._callees[peer]
         return 30 + 10 * (link.latency + link.queue) * link.outstanding if link.timing else 300
 
     def answered(self, peer: str, seconds: float, timing: Timing) -> None:
-        link = self._links[peer]
+        link = self._callees[peer]
         network = max(0, seconds - timing.held)
         # Close to the least seen: time that we spend queueing on a full link must not call for a larger window.
         # A full link spaces messages by less than one takes, so up to their spacing the time is not queueing.
@@ -124,20 +124,20 @@ class Router:
         self._network = smooth(self._network or None, link.network)
 
     def release(self, peer: str) -> None:
-        self._links[peer].outstanding -= 1
+        self._callees[peer].outstanding -= 1
 
     def declined(self, peer: str, now: float) -> None:
         """Back-pressure, which is nobody's fault."""
-        link = self._links[peer]
+        link = self._callees[peer]
         link.outstanding -= 1
         link.avoid_until = now + min(1, max(0.1, link.timing.service if link.timing else 0))
 
     def failed(self, peer: str, now: float) -> None:
-        link = self._links[peer]
+        link = self._callees[peer]
         link.outstanding -= 1
         link.strikes = min(link.strikes + 1, 8)
         link.avoid_until = now + 0.5 * 2**link.strikes
 
     def keep_only(self, peers: Iterable[str]) -> None:
         kept = set(peers)
-        self._links = {peer: link for peer, link in self._links.items() if peer in kept or link.outstanding}
+        self._callees = {peer: link for peer, link in self._callees.items() if peer in kept or link.outstanding}

@@ -80,7 +80,7 @@ class Worker:
     def _can_serve(self, request: Microbatch) -> bool:
         if self.closed or not self._lo <= request.stage < self._hi:
             return False
-        held = [self._board.own.holdings.get(stage) for stage in range(request.stage, self._hi)]
+        held = [self._board.local.holdings.get(stage) for stage in range(request.stage, self._hi)]
         return all(h is not None and h.ready and h.tip.anchor.is_near(request.anchor) for h in held)
 
     async def serve(self, caller: Caller, request: Microbatch) -> Outcome:

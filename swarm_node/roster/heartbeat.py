@@ -11,6 +11,7 @@ from swarm_node.store.commit import Tip
 Rate = Annotated[float, Field(ge=0, le=1e20)]
 Loss = Annotated[float, Field(ge=0, le=1e6)]
 MAX_WITNESSED = 32
+MAX_CLAIMS = 1024
 
 
 class Holding(Record):
@@ -22,6 +23,11 @@ class Holding(Record):
     leading: bool = False
     tokens: Count = 0
     steps: Count = 0
+
+    @property
+    def role(self) -> tuple[object, ...]:
+        """What others act on, so that a change in it should reach them at once."""
+        return self.tip.hash, self.ready
 
 
 class Gauges(Record):
@@ -70,7 +76,7 @@ class Heartbeat(Message):
     destination: tuple[Count, Count] | None = Field(None, description="The span that it is leaving for.")
     stalled: bool = Field(False, description="Its compute thread has hung.")
     holdings: dict[Count, Holding] = Field({}, max_length=256)
-    claims: dict[Count, Count] = Field({}, max_length=1024, description="The row up to which it will read a shard.")
+    claims: dict[Count, Count] = Field({}, max_length=MAX_CLAIMS, description="How far it will read each shard.")
     witnessed: dict[PeerId, Count] = Field(
         {}, max_length=MAX_WITNESSED, description="Tokens exchanged with its busiest neighbours in the last two rounds."
     )

@@ -104,7 +104,7 @@ class Roster:
         return max(_INTERVAL_SECONDS, len(self.board.view.beats) / _EXCHANGES_A_SECOND)
 
     def _wants_news(self, peer: str) -> bool:
-        beats, own = self.board.view.beats, self.board.own
+        beats, own = self.board.view.beats, self.board.local
         if len(beats) <= _PROMPT_NEWS_MEMBERS:
             return True
         return peer in beats and (
@@ -136,7 +136,7 @@ class Roster:
         started, member.suspect, member.told = aio.now(), False, self.board.news_count
         try:
             returning = not member.alive
-            self._hear(peer, await self._rpc.call(peer, BEAT, self.board.own, SILENCE_SECONDS))
+            self._hear(peer, await self._rpc.call(peer, BEAT, self.board.local.heartbeat, SILENCE_SECONDS))
             if returning and (member.lasting or member.failures or len(self._members) < _CONTACTS_TOLD):
                 self.meet((await self._rpc.call(peer, CONTACTS, Message(), SILENCE_SECONDS)).peers)
             member.failures = 0
@@ -169,7 +169,7 @@ class Roster:
         if (member := self._members.get(peer)) is None:
             raise Refused("the swarm is full")
         if not member.alive:
-            log.log(logging.INFO if self.board.own.seed else logging.DEBUG, "%s has joined.", _label(peer, beat))
+            log.log(logging.INFO if self.board.local.seed else logging.DEBUG, "%s has joined.", _label(peer, beat))
             member.wake.notify()
         if beat.addresses and not member.lasting:
             self._network.book[peer] = beat.addresses
@@ -192,7 +192,7 @@ class Roster:
     async def _on_beat(self, caller: Caller, beat: Heartbeat) -> Heartbeat:
         self._hear(caller.peer, beat)
         self._members[caller.peer].told = self.board.news_count
-        return self.board.own
+        return self.board.local.heartbeat
 
     async def _on_contacts(self, caller: Caller, request: Message) -> Contacts:
         alive = [(peer, beat.addresses) for peer, beat in self.board.view.beats.items()]

@@ -10,7 +10,7 @@ from tests import hooks
 from tests.swarm import accepted, hosts
 
 SPAN, LEADER = "swarm_node.pipeline.span:StageChain", "swarm_node.diloco.leader:Leader"
-KEEPERS = "swarm_node.diloco.keeper:Keepers"
+SYNCS = "swarm_node.diloco.sync:StageSyncs"
 
 DEATHS = {
     "microbatch": [
@@ -27,9 +27,9 @@ DEATHS = {
         ("0:1", f"{LEADER}.lead", "before", 1),
     ],
     "slice owner": [
-        ("1:2", f"{KEEPERS}._on_offer", "after", 1),
-        ("0:1", f"{KEEPERS}._on_reduce", "before", 1),
-        ("1:2", f"{KEEPERS}._on_reduce", "after", 1),
+        ("1:2", f"{SYNCS}._on_offer", "after", 1),
+        ("0:1", f"{SYNCS}._on_reduce", "before", 1),
+        ("1:2", f"{SYNCS}._on_reduce", "after", 1),
         ("0:1", "swarm_node.transfer:Transfer._serve_delta", "before", 2),
         ("1:2", "swarm_node.diloco.contributor:Contributor.settle", "before", 2),
     ],

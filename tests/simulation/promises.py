@@ -82,7 +82,7 @@ class CheckedWorld(World):
         for node in self.nodes.values():
             if not node.board.view.finished or node.board.view.best != best:
                 return False
-            holdings = node.board.own.holdings
+            holdings = node.board.local.holdings
             if any(s not in holdings or holdings[s].tip != best[s] for s in range(*node.span or (0, len(best)))):
                 return False
         return True
@@ -99,16 +99,16 @@ class CheckedWorld(World):
 
     def check_losses(self, node):
         """Whatever a replica has trained on is committed, waiting to be, or reported as discarded."""
-        for keeper in node.keepers:
-            own = keeper.contributor
+        for sync in node.syncs:
+            own = sync.contributor
             if own and own.commit and not any(node.name in c.header.flagged for c in self.lineage(own.commit)):
-                known = own.commit.header.credits.get(node.name, 0) + own.tokens + own._withdrawn + keeper.discarded
-                assert known >= node.replicas[keeper.stage].tokens, "work was lost silently"
+                known = own.commit.header.credits.get(node.name, 0) + own.tokens + own._withdrawn + sync.discarded
+                assert known >= node.replicas[sync.stage].tokens, "work was lost silently"
 
     def check_disk(self, node):
         """What a node says that it holds would survive a restart, and what it keeps besides is bounded."""
         stored = node.store
-        for holding in node.board.own.holdings.values():
+        for holding in node.board.local.holdings.values():
             commit = self.commits[holding.tip.hash]
             assert (stored._folder / f"{commit.hash}.json").read_bytes() == commit.data
             assert describe_file(stored.blobs.path(commit.header.state)) == commit.header.state

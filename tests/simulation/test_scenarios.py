@@ -47,7 +47,7 @@ def test_a_run_waits_for_a_lost_state_rather_than_use_a_newcomers_initial_weight
         (world.folder / "peer1").rename(world.folder / "back1")
         (world.folder / "peer2").rename(world.folder / "back2")
         world.cut_off.clear()
-        world.nodes["peer3"].board.update(round=3)
+        world.nodes["peer3"].board.local.hear_of_round(3)
         await asyncio.sleep(60)
         assert stage in world.missing_stages()
         world.start("back1", (0, 1))
@@ -69,7 +69,7 @@ def test_a_partition_heals_into_one_sides_checkpoint_and_the_other_reports_its_l
         assert await recover(world) == "finished"
         first, second = (list(world.lineage(last_commit(world, stage))) for stage in (0, 1))
         assert {commit.tip.anchor for commit in second} <= {commit.tip.anchor for commit in first}
-        assert any(keeper.discarded for node in world.nodes.values() for keeper in node.keepers)
+        assert any(sync.discarded for node in world.nodes.values() for sync in node.syncs)
 
     for seed in range(4):
         play(scenario, seed, spans=[(0, 1), (0, 1), (1, 2), (1, 2)], has_seed=False, rounds=7)
@@ -77,7 +77,7 @@ def test_a_partition_heals_into_one_sides_checkpoint_and_the_other_reports_its_l
 
 def test_the_next_in_line_leads_when_a_live_replica_never_does(play):
     async def scenario(world):
-        world.nodes["peer1"].keepers[0]._is_my_turn = lambda tip: False
+        world.nodes["peer1"].syncs[0]._is_my_turn = lambda tip: False
         await world.until(world.is_finished, 300)
         assert last_commit(world, 0).header.credits.keys() == {"peer1", "peer2"}
 
@@ -97,8 +97,8 @@ def test_a_joiner_whose_download_outlasts_rounds_catches_up_by_replay(play):
             return await call(peer, method, request, *limits)
 
         joiner.call = slow_link
-        await world.until(lambda: joiner.keepers[0].serving, 60)
-        assert joiner.keepers[0].serving.tip.round >= started + 3
+        await world.until(lambda: joiner.syncs[0].serving, 60)
+        assert joiner.syncs[0].serving.tip.round >= started + 3
         assert len(states) == 1
         assert await recover(world) == "finished"
         assert last_commit(world, 0).header.credits["new"] > 0
@@ -125,10 +125,10 @@ def test_a_replica_whose_state_rots_on_disk_fetches_it_again(play):
         await reach(world, 1)
         await after_steps(world, world.random.randrange(40))
         node = world.nodes["peer1"]
-        path = node.store.blobs.path(node.keepers[0].held.header.state)
+        path = node.store.blobs.path(node.syncs[0].held.header.state)
         path.write_bytes(path.read_bytes()[:1000])
         await world.until(world.is_finished, 300)
-        assert node.store.verify(node.keepers[0].held)
+        assert node.store.verify(node.syncs[0].held)
 
     for seed in range(8):
         play(scenario, seed, spans=[(0, 1), (0, 1)], has_seed=True, rounds=5)
@@ -143,8 +143,8 @@ def test_a_rollback_outranks_everything_trained_since(play):
             node.board.follow(node.board.view.orders.model_copy(update={"era": 1, "sequence": 1}))
         for commit in kept:
             seed.transfer.pin(commit.header.state)
-        for keeper, commit in zip(seed.keepers, reissue(kept, 1), strict=True):
-            await keeper.impose(commit)
+        for sync, commit in zip(seed.syncs, reissue(kept, 1), strict=True):
+            await sync.impose(commit)
         assert await recover(world) == "finished"
         for stage, commit in enumerate(kept):
             root = list(world.lineage(last_commit(world, stage)))[-1]

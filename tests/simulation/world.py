@@ -1,4 +1,4 @@
-"""Real keepers, stores and transfers, with stand-ins for the network, the roster and the pipeline."""
+"""Real syncs, stores and transfers, with stand-ins for the network, the roster and the pipeline."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,11 @@ import numpy as np
 
 from swarm_node import aio
 from swarm_node.diloco.context import Context
-from swarm_node.diloco.keeper import Keepers
+from swarm_node.diloco.sync import StageSyncs
 from swarm_node.errors import BadData
 from swarm_node.net.access import Orders
 from swarm_node.net.rpc import Caller, CallFailed, Refused
 from swarm_node.roster.board import Board
-from swarm_node.roster.heartbeat import Heartbeat
 from swarm_node.roster.roster import SILENCE_SECONDS
 from swarm_node.store.commits import CommitStore
 from swarm_node.transfer import Transfer
@@ -37,11 +36,11 @@ class Node:
         self.store.load()
         self.store.repair()
         self._watch_the_disk()
-        beat = Heartbeat(boot=next(world.boots), seed=span is None)
-        self.board = Board(world.run, name, beat, Orders(format=1, run=""))
+        self.board = Board(world.run, name, "", span is None, Orders(format=1, run=""))
+        self.board.local.listen_at([], relay=False)
         self.transfer = Transfer(self, [self.store.blobs])
         keep = 0 if span else world.run.config.checkpoints.keep
-        self.keepers = Keepers(Context(self.board, self, self.store, self.transfer), keep)
+        self.syncs = StageSyncs(Context(self.board, self, self.store, self.transfer), keep)
         self.spawn(self._start())
 
     def _watch_the_disk(self):
@@ -77,7 +76,7 @@ class Node:
 
     async def _start(self):
         await asyncio.sleep(2 * TICK)  # to hear the others, if they can be heard
-        self.spawn(self.keepers.run())
+        self.spawn(self.syncs.run())
         self.hosting = self.spawn(self._host()) if self.span else None
 
     def move(self, span):
@@ -87,32 +86,32 @@ class Node:
             self.hosting = self.spawn(self._host())
 
     async def _host(self):
-        self.board.update(True, span=self.span)
-        keepers = self.keepers[self.span[0] : self.span[1]]
+        self.board.local.host(self.span, [])
+        syncs = self.syncs[self.span[0] : self.span[1]]
         try:
-            for keeper in keepers:
-                replica = self.replicas[keeper.stage] = ToyReplica(self.world.initial_weights(keeper.stage))
-                while keeper.held is None and self.board.view.highest_round == 0:
+            for sync in syncs:
+                replica = self.replicas[sync.stage] = ToyReplica(self.world.initial_weights(sync.stage))
+                while sync.held is None and self.board.view.highest_round == 0:
                     with contextlib.suppress(OSError):
-                        await keeper.begin(replica)
+                        await sync.begin(replica)
                         break
                     await asyncio.sleep(1)
-                keeper.attach(replica, dict)
+                sync.attach(replica, dict)
             while True:
                 await asyncio.sleep(self.world.random.uniform(0.5, 1.5) if self.span[0] == 0 else 3600)
                 self._feed()
         finally:
-            for keeper in keepers:
-                keeper.detach()
+            for sync in syncs:
+                sync.detach()
 
     def _feed(self):
         """A microbatch takes no time. One that fails on its way back has trained only the later stages."""
-        view, world, commit = self.board.view, self.world, self.keepers[0].serving
+        view, world, commit = self.board.view, self.world, self.syncs[0].serving
         if commit is None or view.obstacle or view.tokens >= world.run.config.training.total_tokens:
             return
         route, node, anchor = [], self, commit.tip.anchor
         for stage in view.stages:
-            if not node.board.own.hosts(stage):
+            if not node.board.local.hosts(stage):
                 if stage in node.board.view.gaps:
                     continue
                 servers = node.board.view.servers(stage, anchor)
@@ -120,7 +119,7 @@ class Node:
                 if not world.in_touch(node, following):
                     return
                 node = following
-            serving = node.keepers[stage].serving
+            serving = node.syncs[stage].serving
             if serving is None or not serving.tip.anchor.is_near(anchor):
                 return
             route.append((node, stage))
@@ -128,7 +127,7 @@ class Node:
         for node, stage in reversed(route):
             # A prime stride, so that a short run touches every slice.
             node.replicas[stage].train((microbatch + 200 * stage) * 257 % world.run.model.stages[stage].size)
-            node.keepers[stage].publish()
+            node.syncs[stage].publish()
             if world.is_unlucky():
                 break
 
@@ -239,12 +238,14 @@ class World:
             for other in running:
                 if other is node or not self.connected(node, other) or self.is_unlucky():
                     continue
-                if known.get(other.name) is other.board.own:
+                if known.get(other.name) is other.board.local.heartbeat:
                     node.heard[other.name] = now
                 elif self.is_unlucky():
-                    self.loop.call_later(self.random.expovariate(0.5), node.hear, other.name, other.board.own)
+                    self.loop.call_later(
+                        self.random.expovariate(0.5), node.hear, other.name, other.board.local.heartbeat
+                    )
                 else:
-                    node.hear(other.name, other.board.own)
+                    node.hear(other.name, other.board.local.heartbeat)
             for peer, heard in list(node.heard.items()):
                 if now - heard > (SILENCE_SECONDS if peer in self.nodes else 2 * TICK):
                     node.lose(peer)
@@ -262,7 +263,7 @@ class World:
         lines = []
         for name, node in self.nodes.items():
             lines.append(f"{name} span={node.span} obstacle={node.board.view.obstacle}")
-            for stage, held in sorted(node.board.own.holdings.items()):
+            for stage, held in sorted(node.board.local.holdings.items()):
                 tip = held.tip
                 lines.append(
                     f"  stage {stage}: {tip.hash[:6]} of {str(tip.parent)[:6]} rank={tip.rank[:4]} round={tip.round} "

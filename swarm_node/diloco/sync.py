@@ -36,7 +36,7 @@ _CATCH_UP_SECONDS = 30
 _UNREADABLE = (errno.ENOENT, errno.EIO)
 
 
-class Keeper:
+class StageSync:
     def __init__(self, context: Context, stage: int, checkpoints: int) -> None:
         """`checkpoints` is how many to keep. A peer gives 0, and follows only what it hosts or backs up."""
         self.stage = stage
@@ -89,7 +89,7 @@ class Keeper:
     @property
     def serving(self) -> Commit | None:
         """The commit that the replica's weights descend from, if it is current."""
-        holding = self._board.own.holdings.get(self.stage)
+        holding = self._board.local.holdings.get(self.stage)
         return self.contributor.commit if self.contributor and holding and holding.ready else None
 
     def publish(self) -> None:
@@ -105,9 +105,9 @@ class Keeper:
                 tokens=own.tokens,
                 steps=own.steps,
             )
-            self._board.hold(self.stage, holding)
+            self._board.local.hold(self.stage, holding)
         else:
-            self._board.hold(self.stage, Holding(tip=self.held.tip) if self.held else None)
+            self._board.local.hold(self.stage, Holding(tip=self.held.tip) if self.held else None)
 
     async def run(self) -> None:
         while True:
@@ -142,7 +142,7 @@ class Keeper:
             await self._adopt(self.held)
             return True
         self.publish()
-        if not (self._checkpoints or self._board.own.hosts(self.stage) or rules.backup(view, self.stage) == me):
+        if not (self._checkpoints or self._board.local.hosts(self.stage) or rules.backup(view, self.stage) == me):
             if mine and rules.is_spare(view, self.stage, me, mine):
                 self.held = None
                 self.publish()
@@ -245,18 +245,18 @@ class Keeper:
         raise Refused("it has no replica at that commit")
 
 
-class Keepers(list[Keeper]):
-    """A keeper for each stage, and the calls that reach them."""
+class StageSyncs(list[StageSync]):
+    """A sync for each stage, and the calls that reach them."""
 
     def __init__(self, context: Context, checkpoints: int) -> None:
-        super().__init__(Keeper(context, stage, checkpoints) for stage in range(context.store.stages))
+        super().__init__(StageSync(context, stage, checkpoints) for stage in range(context.store.stages))
         self._store = context.store
         context.calls.serve(OFFER, self._on_offer)
         context.calls.serve(REDUCE, self._on_reduce)
         context.calls.serve(HISTORY, self._on_history)
 
     async def run(self) -> None:
-        await aio.every(keeper.run() for keeper in self)
+        await aio.every(sync.run() for sync in self)
 
     async def _contributor(self, stage: int, parent: str) -> Contributor:
         if stage >= len(self):

@@ -1,0 +1,74 @@
+"""What a peer says about itself: to the swarm, to its folder and to its volunteer."""
+
+from swarm_node.model.device import memory_in_use
+from swarm_node.node.hosting import Hosting
+from swarm_node.node.member import Member
+from swarm_node.node.status import Status
+from swarm_node.pipeline.meter import Meter
+from swarm_node.replica.compute import Compute
+from swarm_node.roster.heartbeat import Gauges, Report
+
+
+class Reporter:
+    def __init__(self, member: Member, compute: Compute, meter: Meter, device_name: str) -> None:
+        self.finished: Status | None = None
+        self._member = member
+        self._board = member.board
+        self._compute = compute
+        self._meter = meter
+        self._device_name = device_name[:100]
+
+    def report(self, hosting: Hosting | None) -> Status:
+        self._tell_the_swarm(hosting)
+        meter, status = self._meter, self.finished or self._member.status()
+        self._member.record(
+            status,
+            tokens=meter.tokens,
+            microbatches=meter.microbatches,
+            steps=hosting.steps if hosting else 0,
+            first_forward=meter.first_forward,
+            last_backward=meter.last_backward,
+            busy_seconds=self._compute.busy_seconds,
+            loss=meter.loss,
+            discarded=self._board.local.report.discarded,
+        )
+        return status
+
+    def _tell_the_swarm(self, hosting: Hosting | None) -> None:
+        member, meter, local = self._member, self._meter, self._board.local
+        credits = [sync.held.header.credits.get(self._board.me, 0) for sync in member.syncs if sync.held]
+        report = Report(
+            device=self._device_name,
+            tokens_per_second=meter.sample_rate(),
+            accepted=max([local.report.accepted, *credits]),
+            loss=meter.loss,
+            validation=meter.validation,
+            memory=(hosting and hosting.memory_in_use()) or memory_in_use(self._compute.device),
+            bytes_sent=member.rpc.bytes_sent.total(),
+            bytes_received=member.rpc.bytes_received,
+            discarded=max(sync.discarded for sync in member.syncs),
+            duplicates=meter.duplicates,
+            idle=self._why_idle(hosting)[:300],
+            gauges=hosting.gauges if hosting else Gauges(),
+        )
+        worker = hosting.worker if hosting else None
+        if worker and worker.speed:
+            local.set_speed(worker.speed)
+        stalled = bool(worker and self._compute.seconds_on_job > (30 + 20 * worker.service if worker.service else 600))
+        local.measure(report, meter.witnessed(), stalled)
+
+    def _why_idle(self, hosting: Hosting | None) -> str:
+        syncs, view = self._member.syncs, self._board.view
+        if self.finished:
+            return "the run is finished"
+        if trouble := next((sync.trouble for sync in syncs if sync.trouble), None):
+            return trouble
+        if hosting is None:
+            return "choosing blocks"
+        if hosting.worker is None:
+            return "loading the model"
+        if view.obstacle:
+            return view.obstacle
+        if any(syncs[stage].serving is None for stage in range(*hosting.span)):
+            return "catching up with the swarm"
+        return "no seed or peer has the training data" if hosting.reader.starved else ""

@@ -1,0 +1,134 @@
+"""What a node knows about itself. This is its one owner, and the heartbeat is derived from it."""
+
+import secrets
+from collections.abc import Callable
+
+from swarm_node.roster.heartbeat import MAX_CLAIMS, Heartbeat, Holding, Report
+
+
+class LocalState:
+    """Read the attributes, and change them only through the methods. An urgent change is told to the swarm at once."""
+
+    def __init__(self, name: str, seed: bool, on_change: Callable[[bool], None]) -> None:
+        self.name = name
+        self.seed = seed
+        self.boot = 0
+        self.addresses: list[str] = []
+        self.relay = False
+        self.relayed = False
+        self.orders = 0
+        self.highest_round = 0
+        self.finished = False
+        self.leaving = False
+        self.feeding = False
+        self.speed = 0.0
+        self.reach: list[int] = []
+        self.pinned = False
+        self.span: tuple[int, int] | None = None
+        self.destination: tuple[int, int] | None = None
+        self.stalled = False
+        self.holdings: dict[int, Holding] = {}
+        self.claims: dict[int, int] = {}
+        self.witnessed: dict[str, int] = {}
+        self.report = Report()
+        self._on_change = on_change
+        self._sequence = 0
+        self._heartbeat: Heartbeat | None = None
+
+    @property
+    def heartbeat(self) -> Heartbeat:
+        if self._heartbeat is None:
+            self._heartbeat = Heartbeat(
+                boot=self.boot,
+                sequence=self._sequence,
+                name=self.name,
+                seed=self.seed,
+                addresses=self.addresses,
+                relay=self.relay,
+                relayed=self.relayed,
+                orders=self.orders,
+                round=self.highest_round,
+                finished=self.finished,
+                leaving=self.leaving,
+                feeding=self.feeding,
+                speed=self.speed,
+                reach=self.reach,
+                pinned=self.pinned,
+                span=self.span,
+                destination=self.destination,
+                stalled=self.stalled,
+                holdings=self.holdings,
+                claims=self.claims,
+                witnessed=self.witnessed,
+                report=self.report,
+            )
+        return self._heartbeat
+
+    def _changed(self, urgent: bool = False) -> None:
+        self._sequence += 1
+        self._heartbeat = None
+        self._on_change(urgent)
+
+    def hosts(self, stage: int) -> bool:
+        return self.span is not None and self.span[0] <= stage < self.span[1]
+
+    def listen_at(self, addresses: list[str], relay: bool) -> None:
+        """After each start of the daemon."""
+        self.addresses, self.relay, self.boot = addresses, relay, secrets.randbits(48)
+        self._changed(urgent=True)
+
+    def set_relayed(self, relayed: bool) -> None:
+        if relayed != self.relayed:
+            self.relayed = relayed
+            self._changed()
+
+    def obey(self, orders: int) -> None:
+        self.orders = orders
+        self._changed(urgent=True)
+
+    def hear_of_round(self, round_: int) -> None:
+        if round_ > self.highest_round:
+            self.highest_round = round_
+            self._changed()
+
+    def set_finished(self, finished: bool) -> None:
+        self.finished = finished
+        self._changed(urgent=True)
+
+    def host(self, span: tuple[int, int] | None, reach: list[int], pinned: bool = False) -> None:
+        """With no span, it waits to be placed."""
+        self.span, self.reach, self.pinned, self.leaving, self.destination = span, reach, pinned, False, None
+        self._changed(urgent=True)
+
+    def leave(self, destination: tuple[int, int] | None = None) -> None:
+        """Saying where it is going keeps a second peer from going there too."""
+        self.leaving, self.destination = True, destination
+        self._changed(urgent=True)
+
+    def set_feeding(self, feeding: bool) -> None:
+        if feeding != self.feeding:
+            self.feeding = feeding
+            self._changed(urgent=True)
+
+    def claim(self, rows: dict[int, int]) -> None:
+        self.claims = dict(list(rows.items())[-MAX_CLAIMS:])
+        self._changed()
+
+    def hold(self, stage: int, holding: Holding | None) -> None:
+        before = self.holdings.get(stage)
+        if holding == before:
+            return
+        if holding is None:
+            del self.holdings[stage]
+        else:
+            self.holdings[stage] = holding
+            self.highest_round = max(self.highest_round, holding.tip.round)
+        self._changed(urgent=not (before and holding) or before.role != holding.role)
+
+    def set_speed(self, speed: float) -> None:
+        self.speed = speed
+        self._changed()
+
+    def measure(self, report: Report, witnessed: dict[str, int], stalled: bool) -> None:
+        self.report, self.witnessed, self.stalled = report, witnessed, stalled
+        self._changed()
