@@ -8,6 +8,8 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+import os
+import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +38,7 @@ logging.getLogger("asyncio").addFilter(_is_worth_logging)
 
 # The same for every release, so that a peer of another protocol version can be told so.
 _PROTOCOL = "/swarm-node"
+_DETACH = str(Path(__file__).with_name("detach.py"))
 _SHA256_MULTIHASH = b"\x12\x20"
 _P2P_CODE, _CIRCUIT_CODE = b"\xa5\x03", b"\xa2\x02"  # multicodec varints
 _RELAY_FLAGS = {
@@ -108,7 +111,8 @@ class _FlaggedP2P(P2P):
         # With relay discovery on, a peer behind NAT takes three minutes to use even the relays that it was given.
         relays = bool(flags.get("forceReachabilityPublic"))
         extra = {"relayDiscovery": False, **(_RELAY_FLAGS if relays else {})}
-        return list(P2P._make_process_args(*args, **flags, **extra))
+        command = P2P._make_process_args(*args, **flags, **extra)
+        return [sys.executable, "-I", "-S", _DETACH, str(os.getpid()), *command]
 
 
 class _PendingCalls(dict[object, "asyncio.Future[bytes]"]):
@@ -164,6 +168,12 @@ class Daemon:
     async def connect(self, peer: str, addresses: Sequence[str]) -> None:
         with _as_connection_error():
             await self._p2p._client.connect(PeerID.from_base58(peer), [_for_the_daemon(a) for a in addresses])
+
+    async def connections(self) -> list[tuple[str, str]]:
+        """The peer and the remote address of each."""
+        with _as_connection_error():
+            peers = await self._p2p.list_peers()
+        return [(info.peer_id.to_base58(), str(address)) for info in peers for address in info.addrs]
 
     async def open(self, peer: str) -> Stream:
         with _as_connection_error():
