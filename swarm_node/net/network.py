@@ -3,18 +3,21 @@
 import asyncio
 import logging
 import time
+from collections.abc import Collection
 from dataclasses import replace
 
+from swarm_node import aio
 from swarm_node.errors import UserError
 from swarm_node.net.address import best_first, host_of, is_loopback, is_relayed, tcp_endpoint
 from swarm_node.net.libp2p import Daemon, DaemonOptions, Stream
 from swarm_node.net.reachability import DIAL_BACK, DialBack, dial_back, relay_carries_traffic
+from swarm_node.net.relays import reach_relays
 from swarm_node.net.rpc import Gate, Rpc
 
 log = logging.getLogger(__name__)
 
 _RELAY_STARTS = 12
-_RELAYS_USED = 3
+_EARLY_LOSS_SECONDS = 60  # in which we learn that a relay died while the daemon was starting
 
 
 class Network:
@@ -24,10 +27,12 @@ class Network:
         self.rpc.serve(DIAL_BACK, dial_back)
         self.book: dict[str, list[str]] = {}
         self.addresses: list[str] = []
-        self.relays: set[str] = set()
+        self.relays: dict[str, list[str]] = {}  # those in use, with the addresses at which others may try them
+        self.replaced: set[str] = set()  # peers at whose address another node answers
         self.clock_error = 0.0
         self.daemon: Daemon
         self._running = False
+        self._launched = 0.0
         self._observed: list[str] = []
         self._switching = asyncio.Lock()
 
@@ -52,6 +57,8 @@ class Network:
                 if daemon is self.daemon:
                     await asyncio.sleep(0.2)
                     log.warning("The libp2p daemon stopped; starting it again.")
+                    if self.relays:
+                        self.options = self._with_relays(await self._reach(list(self.relays)))
                     await self._restart()
 
     async def learn_reachability(self, helper: str) -> bool:
@@ -71,16 +78,35 @@ class Network:
     async def become_relay(self) -> None:
         await self._switch(replace(self.options, mode="relay", relays=()))
 
+    def needs_relays(self, alive: Collection[str]) -> bool:
+        """Whether to start afresh with other relays, given those that have been there since the daemon started.
+
+        The daemon does not go back to a relay that it has lost, and one that it never reached holds up the others.
+        """
+        lost = [relay not in alive for relay in self.relays]
+        return all(lost) or (any(lost) and aio.now() - self._launched < _EARLY_LOSS_SECONDS)
+
     async def use_relays(self, relays: list[str]) -> None:
-        """Be reached through these peers. The daemon takes its relays only when it starts."""
-        self.relays = set(relays[:_RELAYS_USED])
-        routes = tuple(
-            f"{address}/p2p/{relay}"
-            for relay in self.relays
-            for address in self.book[relay][:2]
-            if not is_relayed(address)
-        )
-        await self._switch(replace(self.options, mode="relayed", relays=routes))
+        """Be reached through the first few of these that answer. The daemon takes its relays only when it starts."""
+        if reached := await self._reach(relays):
+            await self._switch(self._with_relays(reached))
+        else:
+            self.relays = {}
+
+    async def _reach(self, relays: list[str]) -> dict[str, str]:
+        try:
+            return await reach_relays({relay: self._direct_addresses(relay) for relay in relays})
+        except OSError as error:
+            log.warning("Cannot look for a relay: %s", error)
+            return {}
+
+    def _direct_addresses(self, peer: str) -> list[str]:
+        return [address for address in self.book.get(peer, []) if not is_relayed(address)]
+
+    def _with_relays(self, reached: dict[str, str]) -> DaemonOptions:
+        self.relays = {relay: self._direct_addresses(relay)[:2] or [address] for relay, address in reached.items()}
+        routes = tuple(f"{address}/p2p/{relay}" for relay, address in reached.items())
+        return replace(self.options, mode="relayed", relays=routes)
 
     async def _switch(self, options: DaemonOptions) -> None:
         async with self._switching:
@@ -101,7 +127,7 @@ class Network:
         for _ in range(_RELAY_STARTS):
             await self.stop()
             self.daemon = await Daemon.start(self.options)
-            self._running = True
+            self._running, self._launched = True, aio.now()
             if await self._relay_is_sound():
                 break
         else:
@@ -119,11 +145,17 @@ class Network:
     async def _list_addresses(self) -> None:
         own = best_first([*self._observed, *(a for a in await self.daemon.addresses() if not is_relayed(a))])
         # The daemon leaves out relays on private addresses, which serve a LAN or a Docker host well.
-        circuits = [f"{route}/p2p-circuit" for route in self.options.relays]
+        circuits = [f"{host}/p2p/{relay}/p2p-circuit" for relay, hosts in self.relays.items() for host in hosts]
         self.addresses = best_first([a for a in own[:6] if not is_loopback(a)] + circuits or own)
 
     async def _dial(self, peer: str) -> Stream:
         async with self._switching:  # our own restart must not look like everyone else's death
             daemon = self.daemon
-        await daemon.connect(peer, self.book.get(peer, []))
+        try:
+            await daemon.connect(peer, self.book.get(peer, []))
+        except ConnectionError as error:
+            if "peer id mismatch" in str(error):  # said once: the next dials fail only with "dial backoff"
+                self.replaced.add(peer)
+            raise
+        self.replaced.discard(peer)
         return await daemon.open(peer)
