@@ -39,7 +39,7 @@ class Node:
     async def fetch_charter(self, address: JoinAddress, seconds: float | None = None) -> tuple[str, Charter]:
         """The run, from whichever entry answers first."""
         self.network.book |= address.entries
-        failures: dict[str, CallFailed] = {}
+        failed: set[str] = set()
 
         async def ask(peer: str) -> tuple[str, bytes]:
             while True:
@@ -47,15 +47,15 @@ class Node:
                     return peer, (await self.network.rpc.call(peer, JOIN, Message(), 300, MAX_RUN_BYTES)).payload
                 except NotAdmitted as refusal:
                     raise UserError(f"The swarm refused this peer: {refusal}.") from refusal
-                except CallFailed as failure:
-                    failures[peer] = failure
+                except CallFailed:
+                    failed.add(peer)
                     await asyncio.sleep(1)
 
         async def give_up() -> tuple[str, bytes]:
             await asyncio.sleep(seconds or JOIN_SECONDS)
-            while len(failures) < len(address.entries):  # one may be sending a large run over a slow link
+            while len(failed) < len(address.entries):  # one may be sending a large run over a slow link
                 await asyncio.sleep(1)
-            raise UserError(_nobody_answered(address, " ".join(map(str, failures.values()))))
+            raise UserError(why_unanswered(address.entries, self.network.replaced))
 
         peer, data = await aio.first(*map(ask, address.entries), give_up())
         try:
@@ -71,10 +71,12 @@ def leads_to(address: JoinAddress, charter: Charter) -> bool:
     return address.run == charter.id if address.run else charter.organiser in address.entries
 
 
-def _nobody_answered(address: JoinAddress, causes: str) -> str:
-    hosts = ", ".join(host for hosts in address.entries.values() for host in hosts)
-    if "peer id mismatch" in causes:
+def why_unanswered(entries: dict[str, list[str]], replaced: set[str]) -> str:
+    hosts = ", ".join(host for hosts in entries.values() for host in hosts)
+    if replaced >= entries.keys():
         return f"Another node answers at {hosts}: the run has been replaced. Ask the organiser for the new address."
+    if taken := ", ".join(host for peer, hosts in entries.items() if peer in replaced for host in hosts):
+        return f"Another node answers at {taken}, and no other seed answers. Ask the organiser for the new address."
     return (
         f"Nobody answers at {hosts}. Check that the seed is running and that its port is open, "
         "then try `swarm-node doctor --join ADDR`."
@@ -106,9 +108,27 @@ def stored_charter(folder: Folder) -> Charter | None:
 
 
 def ensure_identity(folder: Folder) -> Identity:
+    """Makes a key for a new folder. A first seed never gets a second one unasked: its address and orders rest on it."""
+    charter = stored_charter(folder)
+    organiser = charter.organiser if charter and folder.config.exists() else None
     if not folder.identity.exists():
+        if organiser:
+            raise UserError(
+                f"{folder.identity} is missing. It is the organiser's key, which the run's address and every order "
+                f"depend on: restore it from a backup. Or delete {folder.config} to go on as a further seed, which "
+                "has a new address and can give no orders."
+            )
+        if charter:
+            log.warning("%s is missing, so this node takes a new id. Its credit stays with the old.", folder.identity)
         write_atomically(folder.identity, new_key(), mode=0o600)
-    return Identity(folder.identity)
+    identity = Identity(folder.identity)
+    if organiser and identity.id != organiser:
+        log.warning(
+            "%s is not the key that this run was started with, so the run's old address does not work and no order "
+            "can be given. Restore the key from a backup.",
+            folder.identity,
+        )
+    return identity
 
 
 def listen_addresses(held: ExitStack, settings: NodeSettings, folder: Folder, fixed_port: bool) -> tuple[str, ...]:
