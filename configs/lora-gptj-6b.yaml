@@ -12,6 +12,7 @@ data:
   sequence_length: 1024
   validation_fraction: 0.01
 training:
+  optimizer: muon
   total_tokens: 50_000_000
   microbatch_size: 1
   microbatches_per_step: 16

@@ -9,6 +9,7 @@ data:
   sequence_length: 128
   validation_fraction: 0.05
 training:
+  optimizer: muon
   total_tokens: 102_400
   microbatch_size: 2
   microbatches_per_step: 4

@@ -41,7 +41,7 @@ def test_shipped_configs_load(path):
 
 
 def test_the_demo_is_the_defaults(load):
-    assert load_config(None) == load("") == load("# nothing\nmodel:\n") == RunConfig()
+    assert load_config(None) == load("{}") == load("# nothing\nmodel:\n") == RunConfig()
     assert differing_keys(load_config(CONFIGS / "demo.yaml"), RunConfig()) == []
 
 

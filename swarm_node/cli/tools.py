@@ -52,7 +52,7 @@ def export(
 
 def evaluate(
     folder: Model,
-    data: Annotated[Path, Option(metavar="FILE", help="Text, JSON Lines, CSV or Parquet.")],
+    data: Annotated[Path, Option(metavar="FILE", help="Documents or chats, as text, JSON, CSV or Parquet.")],
     text_field: Annotated[str, Option(help="The field or column that holds a document.")] = "text",
     as_json: options.Json = False,
     device: options.Device = None,
@@ -60,23 +60,26 @@ def evaluate(
     """Measure an export's loss on a file."""
     from swarm_node.tools.evaluate import evaluate_text
 
-    result = evaluate_text(folder, data, device, text_field)
+    result = evaluate_text(folder, data, device, text_field or None)
     line = f"loss {result['loss']:.4f} nats a token, perplexity {result['perplexity']:.2f}, {result['tokens']:,} tokens"
+    if "chats" in result:
+        line += f" of the answers in {result['chats']:,} chats"
     print(json.dumps(result) if as_json else line)
 
 
 def generate(
     folder: Model,
     prompt: Annotated[str, Option(metavar="TEXT")],
+    chat: Annotated[bool, Option("--chat", help="Answer the prompt as the assistant of a chat.")] = False,
     max_tokens: Annotated[int, Option(metavar="N")] = 200,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.8,
     seed: int | None = None,
     device: options.Device = None,
 ) -> None:
-    """Continue a prompt with an export."""
+    """Continue a prompt with an export, or answer it."""
     from swarm_node.tools.generate import generate as sample
 
-    text = sample(folder, prompt, max_tokens, temperature, seed, device)
+    text = sample(folder, prompt, max_tokens, temperature, seed, device, chat=chat)
     print("\n".join(printable(line.expandtabs(), len(text) * 8) for line in text.split("\n")))
 
 
@@ -85,11 +88,15 @@ def prepare(
     config: options.Config = None,
     overrides: options.Set = None,
 ) -> None:
-    """Turn a config's data into shards, to put behind a URL for `data.prepared`."""
+    """Turn a config's data into shards for `data.prepared`, and show what will be trained on."""
     from swarm_node.cli.display import progress
     from swarm_node.config.load import load_config
-    from swarm_node.data.prepare import write_prepared
+
+    settings = load_config(config, overrides or [])
+    from swarm_node.tools.prepare import prepare_folder
 
     with progress() as bar:
-        write_prepared(load_config(config, overrides or []), out, bar.preparing)
+        report = prepare_folder(settings, out, bar.preparing)
+    print(*report.summary(), *report.losses(), sep="\n")
+    print(f"The first row, with what counts between [[ and ]]:\n\n{report.sample}\n")
     print(f"Wrote {out}.")

@@ -32,6 +32,8 @@ _GROUPED_NUMBER = re.compile(r"[-+]?\d+([,.'\s]\d+)+(e[-+]?\d+)?", re.IGNORECASE
 _REMOTE = re.compile(r"hf:|[a-z][a-z0-9+]+://", re.IGNORECASE)
 # Keys of a transformers config whose values are lower-case identifiers.
 _IDENTIFIER_KEYS = ("_type", "_types", "_act", "activation", "activation_function", "dtype")
+# Each is given instead of the other, so to set one is to drop the other.
+_RUN_LENGTHS = {"epochs": "total_tokens", "total_tokens": "epochs"}
 
 Key = tuple[str, ...]
 
@@ -41,7 +43,10 @@ def load_config(path: Path | None, overrides: Sequence[str] = ()) -> RunConfig:
     values: dict[str, Any] = {}
     if path is not None:
         reader = _Reader(str(path), path.absolute().parent)
-        values = reader.convert(reader.parse(_read_text(path)), RunConfig, ())
+        document = reader.parse(_read_text(path))
+        if isinstance(document, yaml.ScalarNode) and document.value.lower() in _NULLS:
+            raise UserError(f"The config {path} is empty. Save your settings in it, or leave it out to run the demo.")
+        values = reader.convert(document, RunConfig, ())
     for override in overrides:
         _apply(values, override)
     try:
@@ -96,6 +101,8 @@ def _apply(values: dict[str, Any], override: str) -> None:
             values[name] = {}
         values, change = values[name], change[name]
     values.update(change)
+    if names[0] == "training" and names[-1] in _RUN_LENGTHS and change[names[-1]] is not None:
+        values.pop(_RUN_LENGTHS[names[-1]], None)
 
 
 def _scalar(text: str) -> yaml.ScalarNode:
@@ -176,6 +183,8 @@ class _Reader:
 
     def scalar(self, node: yaml.ScalarNode, kind: Any, key: Key) -> Any:
         text = node.value.strip()
+        if key == ("data", "chat_template") and "{{" in text:
+            return node.value  # its white space is part of every chat
         if kind is str:
             return self.locate(text, key)
         if get_origin(kind) is Literal:
@@ -200,6 +209,8 @@ class _Reader:
             return os.path.abspath(os.path.join(folder, os.path.expanduser(text))) if is_pattern else path
         if key == ("data", "prepared") and not is_remote(text):
             return path
+        if key == ("data", "chat_template"):
+            return "plain" if text.lower() == "plain" else path
         if key == ("data", "tokenizer") and text.lower() == "bytes":
             return "bytes"
         if key in {("data", "tokenizer"), ("model", "pretrained")}:

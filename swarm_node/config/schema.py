@@ -1,8 +1,8 @@
 """The organiser's config. Every key has a default, and the defaults together are the demo."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 TensorCodec = Literal["fp32", "bf16", "fp16", "uint16", "uint8", "uint4"]
 DeltaCodec = Literal["fp32", "bf16", "fp16", "uint16", "uint8", "uint4", "uint2"]
@@ -31,15 +31,20 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     files: list[str] = Field([], description="Paths, globs or URLs; by default text that comes with Python.")
-    text_field: str = Field("text", min_length=1, description="The field or column that holds a document.")
+    text_field: str | None = Field("text", min_length=1, description="Where a record holds a document, if not a chat.")
+    skip_bad_records: bool = False
     prepared: str | None = Field(None, description="A URL or folder written by `swarm-node prepare`, to train on.")
     tokenizer: str | None = Field(None, description="`bytes`, a hub name or a folder; else the pretrained model's.")
     sequence_length: int = Field(64, ge=2, le=1 << 20)
     validation_fraction: float = Field(0.1, ge=0, lt=1)
+    chat_template: str | None = Field(None, min_length=1, description="`plain`, a Jinja file or its text.")
+    train_on: Literal["assistant", "all"] = Field("assistant", description="The tokens of a chat that count.")
+    overlong: Literal["cut", "drop"] = Field("cut", description="For a chat that is longer than a row.")
 
 
 class TrainingConfig(Section):
     total_tokens: int = Field(400_000, ge=1, lt=1 << 60)
+    epochs: float | None = Field(None, gt=0, le=1e6, description="Sets `total_tokens` once the data is prepared.")
     microbatch_size: int = Field(6, ge=1, le=1 << 16)
     microbatches_per_step: int = Field(2, ge=1)
     optimizer: Literal["adamw", "muon"] = "muon"
@@ -59,6 +64,13 @@ class TrainingConfig(Section):
     router_z_loss: float = Field(0.001, ge=0)
     layer_drop: float = Field(0.0, ge=0, lt=1, description="The chance that a microbatch skips a middle stage.")
     min_peers: int = Field(1, ge=1)
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        # By value, since a stored config spells out every default.
+        if self.epochs and self.total_tokens != type(self).model_fields["total_tokens"].default:
+            raise ValueError("epochs and total_tokens are both set. Keep one of the two")
+        return self
 
 
 class DilocoConfig(Section):

@@ -1,28 +1,29 @@
-"""Read documents from text, JSON Lines, CSV, Parquet and hub data sets, in flat memory."""
+"""Read the documents and chats of a data source, whatever its format, in flat memory."""
 
-import csv
-import io
-import itertools
-import json
+import logging
 import re
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import IO, Any, NamedTuple
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, NamedTuple
 
-from swarm_node.data.sources import expand, format_of, is_plain_file, open_bytes, require
+from swarm_node.data.chats import CHAT_HINT, Chat, chat_fields, read_chat, read_turns
+from swarm_node.data.faults import BadRecord, Faults, clean_text, encoding_fault
+from swarm_node.data.records import Record, read_dataset, read_json, read_parquet
+from swarm_node.data.sources import as_text, expand, first_line, format_of, open_bytes
+from swarm_node.data.tables import read_table
 from swarm_node.errors import UserError
 
-PIECE_CHARACTERS = 1 << 16
-MAX_RECORD_CHARACTERS = 1 << 26
+log = logging.getLogger(__name__)
 
-_UNREAD_FORMATS = {".zip", ".tar", ".tgz", ".zst", ".7z", ".arrow", ".xlsx", ".xls", ".docx", ".pdf"}
-_FORMATS_HINT = "Give text, JSON Lines, CSV or Parquet, plain or as .gz, .bz2 or .xz."
+PIECE_CHARACTERS = 1 << 16
+
+_UNREAD_FORMATS = {".zip", ".tar", ".tgz", ".7z", ".lz4", ".arrow", ".xlsx", ".xls", ".docx", ".pdf"}
+_TOKEN_FORMATS = {".bin", ".idx", ".npy", ".npz", ".pt"}
+_FORMATS_HINT = "Give text, JSON, CSV or Parquet, plain or as .gz, .bz2, .xz or .zst."
 # Tokenizers start a word at its leading space, so a cut there changes no token.
 _LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Piece(NamedTuple):
@@ -32,23 +33,51 @@ class Piece(NamedTuple):
     ends_document: bool
 
 
-def read_documents(source: str, text_field: str = "text") -> Iterator[str]:
-    """The documents of a path, glob, URL or `hf:` data set. A long one comes in several parts. Raises UserError."""
-    return (piece.text for piece in read_pieces(source, text_field))
+Example = Piece | Chat
 
 
-def read_pieces(source: str, text_field: str = "text") -> Iterator[Piece]:
-    """Like `read_documents`, and says where each document ends."""
-    found = False
+def read_examples(source: str, text_field: str | None = "text", faults: Faults | None = None) -> Iterator[Example]:
+    """The chats or documents of a path, folder, glob, URL or `hf:` data set. Raises UserError."""
+    faults = faults or Faults()
+    found, skipped, overlooked = False, faults.count, False
     with _explained(source):
         files = expand(source)
     for file in files:
         with _explained(file):
-            for piece in _read_file(file, text_field):
-                found = True
-                yield piece
+            for item in _read_file(file, text_field, faults):
+                if isinstance(item, Piece):
+                    found = True
+                    yield item
+                    continue
+                try:
+                    examples = _interpret(item, text_field)
+                except BadRecord as error:
+                    faults.meet(item.place, error)
+                    continue
+                if examples and not found and not overlooked:
+                    overlooked = _warn_of_chats(item, text_field, examples[0])
+                found = found or bool(examples)
+                yield from examples
+    if not found and faults.count > skipped:
+        raise UserError(f"{source} has no good record. {faults.last if skipped else faults.first}")
     if not found:
         raise UserError(f"{source} is empty: it holds no text. Give a file with text in it.")
+
+
+def of_one_kind(examples: Iterable[Example]) -> Iterator[Example]:
+    """Raises UserError once it has met both a chat and a document."""
+    chat, has_text = None, False
+    for example in examples:
+        if isinstance(example, Chat):
+            chat = example
+        else:
+            has_text = True
+        if chat and has_text:
+            raise UserError(
+                f"The data holds both plain text and chats, such as that of {chat.place}. "
+                "They are put into rows differently: give only one kind."
+            )
+        yield example
 
 
 def split_document(text: str) -> Iterator[Piece]:
@@ -72,58 +101,87 @@ def _explained(source: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except UnicodeDecodeError as error:
-        byte = error.object[error.start]
-        raise UserError(f"{source} is not UTF-8 text: it has the byte {byte:#04x}. Save it as UTF-8.") from None
+    except BadRecord as error:
+        raise UserError(f"{source} {error}") from None
     except IsADirectoryError:
         raise UserError(f"{source} is a folder. Name its files with a glob, such as {source}/*.txt.") from None
     except FileNotFoundError as error:
-        cause = f" ({_first_line(error.__cause__)})" if error.__cause__ else ""
+        cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
         raise UserError(f"Cannot find the data {source}{cause}. Check the path or address.") from None
     except Exception as error:  # decompressors, pyarrow, fsspec's back ends and datasets share no base class
         remedy = "Check that it is whole, readable, and what its name says."
-        raise UserError(f"Cannot read {source}: {_first_line(error)}. {remedy}") from error
+        raise UserError(f"Cannot read {source}: {first_line(error)}. {remedy}") from error
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__
-
-
-def _read_file(source: str, field: str) -> Iterator[Piece]:
-    extension = format_of(source)
+def _read_file(source: str, field: str | None, faults: Faults) -> Iterator[Record | Piece]:
+    extension, columns = format_of(source), partial(_columns, field)
     if source.startswith("hf:") and not source.startswith("hf://"):
-        values = _read_dataset(source, field)
-    elif extension in {".jsonl", ".ndjson", ".json"}:
-        values = _read_json_lines(source, field)
-    elif extension in {".csv", ".tsv"}:
-        values = _read_csv(source, field, "\t" if extension == ".tsv" else ",;\t")
-    elif extension in {".parquet", ".pq"}:
-        values = _read_parquet(source, field)
-    elif extension in _UNREAD_FORMATS:
+        return read_dataset(source)
+    if extension in {".jsonl", ".ndjson", ".json"}:
+        return read_json(source, faults)
+    if extension in {".csv", ".tsv"}:
+        return read_table(source, "\t" if extension == ".tsv" else ",;\t", columns, faults)
+    if extension in {".parquet", ".pq"}:
+        return read_parquet(source, columns)
+    if extension in _UNREAD_FORMATS:
         raise UserError(f"{source} is a {extension} file, which cannot be read. {_FORMATS_HINT}")
-    else:
-        yield from _read_text(source)
-        return
-    for place, value in values:
-        if value is not None and not isinstance(value, str):
-            remedy = "Set data.text_field to a field of strings."
-            raise UserError(f"{source}, {place}: {field!r} holds {type(value).__name__}, not text. {remedy}")
-        if value and not value.isspace():
-            yield from split_document(value.replace("\r\n", "\n"))
+    return _read_text(source, faults)
 
 
-@contextmanager
-def _open_text(source: str) -> Iterator[IO[str]]:
-    with open_bytes(source) as stream, io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
-        yield text
+def _text_column(field: str | None, names: list[str]) -> str | None:
+    if field is None or field in names:
+        return field
+    return next((name for name in names if name.strip().lower() == field.lower()), None)
 
 
-def _read_text(source: str) -> Iterator[Piece]:
+def _columns(field: str | None, names: Iterable[str]) -> list[str]:
+    names = list(names)
+    text, chat = _text_column(field, names), chat_fields(names)
+    if text is None and not chat:
+        known = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
+        lacks = f"has no field {field!r}, and no chat" if field else "has no chat"
+        raise BadRecord(f"{lacks} ({CHAT_HINT}). Set data.text_field to one of its fields: {known}.")
+    # A column of turns under another name may have a system prompt and tools beside it.
+    beside = [name for name in names if name.strip().lower() in {"system", "tools"}]
+    return list(dict.fromkeys([*([text] if text is not None else []), *chat.values(), *beside]))
+
+
+def _interpret(record: Record, field: str | None) -> list[Example]:
+    """`field` comes first, so a record that has both a text and a chat is a document."""
+    names = list(record.fields)
+    if (name := _text_column(field, names)) is None:
+        if not chat_fields(names):
+            try:
+                _columns(field, names)
+            except BadRecord as error:
+                raise BadRecord(f"it {error}") from None
+        return [read_chat(record.place, record.fields)]
+    value = record.fields[name]
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [read_turns(record.place, record.fields, name)]
+    if value is None:
+        return []
+    if not isinstance(value, str):
+        raise BadRecord(f"{field!r} holds {type(value).__name__}, not text. Set data.text_field to a field of strings.")
+    return list(split_document(clean_text(value, name))) if value.strip() else []
+
+
+def _warn_of_chats(record: Record, field: str | None, example: Example) -> bool:
+    if overlooked := field == "text" and isinstance(example, Piece) and bool(chat_fields(record.fields)):
+        log.warning(
+            "%s has both `text` and a chat, and `text` is used. To use the chats, set data.text_field: null.",
+            record.place,
+        )
+    return overlooked
+
+
+def _read_text(source: str, faults: Faults) -> Iterator[Piece]:
     """One document, without the blank lines around it, and ending in one newline."""
-    with _open_text(source) as file:
-        held = _LEADING_BLANK_LINES.sub("", file.read(PIECE_CHARACTERS))
+    with open_bytes(source) as stream:
+        chunks = _good_chunks(as_text(stream), source, faults)
+        held = _LEADING_BLANK_LINES.sub("", next(chunks, ""))
         started = False
-        while more := file.read(PIECE_CHARACTERS):
+        for more in chunks:
             end = _cut(held) if held else 0
             if end:
                 started = True
@@ -133,105 +191,24 @@ def _read_text(source: str) -> Iterator[Piece]:
             yield Piece(held.rstrip() + "\n", True)
 
 
-def _lines(file: IO[str], source: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), 1):
-        if len(line) == MAX_RECORD_CHARACTERS:
-            raise UserError(f"{source}, line {number}: the line is too long. Put one document on each line.")
-        yield line
-
-
-def _match_field(names: Iterable[str], field: str) -> str | None:
-    names = list(names)
-    if field in names:
-        return field
-    return next((name for name in names if name.strip().lower() == field.lower()), None)
-
-
-def _find_field(names: Iterable[str], field: str, place: str) -> str:
-    names = list(names)
-    if (name := _match_field(names, field)) is None:
-        known = ", ".join(repr(name[:40]) for name in names[:20]) or "none"
-        raise UserError(f"{place} has no field {field!r}. Set data.text_field to one of its fields: {known}.")
-    return name
-
-
-def _read_json_lines(source: str, field: str) -> Iterator[tuple[str, Any]]:
-    with _open_text(source) as file:
-        for number, line in enumerate(_lines(file, source), 1):
-            if line.isspace():
-                continue
-            place = f"{source}, line {number}"
-            remedy = f'Put one object on each line, like {{"{field}": "..."}}.'
-            try:
-                record = json.loads(line)
-            except json.JSONDecodeError as error:
-                raise UserError(f"{place}: broken JSON ({error.msg}: column {error.colno}). {remedy}") from None
-            if not isinstance(record, dict):
-                raise UserError(f"{place}: not a JSON object. {remedy}")
-            value = record[_find_field(record, field, place)]
-            if isinstance(value, str) and _SURROGATE.search(value):
-                raise UserError(f"{place}: a \\u escape is half of a character. Fix or remove the line.")
-            yield f"line {number}", value
-
-
-def _read_csv(source: str, field: str, delimiters: str) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    with _open_text(source) as file:
-        lines = _lines(file, source)
-        first = next(((number, line) for number, line in enumerate(lines) if line.strip(',;"\t \n')), None)
-        if first is None:
-            return
-        skipped, header = first
-        # The delimiter is the one under which the header has the text field.
-        headers = {mark: next(csv.reader([header], delimiter=mark, skipinitialspace=True)) for mark in delimiters}
-        delimiter = max(headers, key=lambda mark: (bool(_match_field(headers[mark], field)), len(headers[mark])))
-        names = headers[delimiter]
-        try:
-            column = names.index(_find_field(names, field, f"The header of {source}, line {skipped + 1},"))
-        except UserError as error:
-            raise UserError(f"{error} If the column names come later, delete the lines above them.") from None
-        padded = f"{delimiter} " in header
-        rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=padded)
-        remedy = f'Put double quotes around text that holds {delimiter!r}, a quote or a newline, and write " as "".'
-        while True:
-            place = f"line {skipped + rows.line_num + 2}"
-            try:
-                row = next(rows, None)
-            except csv.Error as error:
-                raise UserError(f"{source}, {place}: broken CSV ({error}). {remedy}") from None
-            if row is None:
-                return
-            if not "".join(row).strip():
-                continue
-            if len(row) <= column or any(row[len(names) :]):
-                raise UserError(f"{source}, {place}: {len(row)} fields under a header of {len(names)}. {remedy}")
-            yield place, row[column]
-
-
-def _read_parquet(source: str, field: str) -> Iterator[tuple[str, Any]]:
-    parquet = require("pyarrow.parquet", source)
-    with ExitStack() as stack:
-        file = stack.enter_context(open_bytes(source))
-        if not is_plain_file(source):  # Parquet's index is at its end, and a stream cannot seek
-            copy = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(file, copy)
-            file = copy
-        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        name = _find_field(table.schema_arrow.names, field, source)
-        batches = table.iter_batches(batch_size=256, columns=[name], use_threads=False)
-        values = itertools.chain.from_iterable(batch.column(name).to_pylist() for batch in batches)
-        for number, value in enumerate(values, 1):
-            yield f"row {number}", value
-
-
-def _read_dataset(source: str, field: str) -> Iterator[tuple[str, Any]]:
-    """`hf:NAME[:SUBSET[:SPLIT]]`, streamed."""
-    name, subset, split = [*source.split(":", 3)[1:], "", ""][:3]
-    datasets = require("datasets", source)
-    try:
-        records = datasets.load_dataset(name, subset or None, split=split or "train", streaming=True)
-    except (OSError, ValueError) as error:
-        remedy = "Write hf:NAME:SUBSET:SPLIT; for a gated or private one, run `hf auth login` or set HF_TOKEN."
-        raise UserError(f"Cannot open the data set {source}: {_first_line(error)}. {remedy}") from None
-    for number, record in enumerate(records, 1):
-        yield f"row {number}", record[_find_field(record, field, source)]
+def _good_chunks(file: IO[str], source: str, faults: Faults) -> Iterator[str]:
+    """A line with a bad byte is a bad record. So is all the rest of a file that turns out to be binary or UTF-16."""
+    number, half = 1, PIECE_CHARACTERS // 2
+    while chunk := file.read(half) + file.readline(half):
+        if cause := encoding_fault(chunk):
+            if format_of(source) in _TOKEN_FORMATS:
+                return faults.meet(source, "it is binary, such as token ids, and not text. Give the text itself.")
+            if "\0" in chunk:
+                before = chunk[: chunk.index("\0")].count("\n")
+                return faults.meet(f"{source}, line {number + before}", cause)
+            good = []
+            for offset, line in enumerate(re.split("(?<=\n)", chunk)):
+                if cause := encoding_fault(line):
+                    faults.meet(f"{source}, line {number + offset}", cause)
+                else:
+                    good.append(line)
+            yield "".join(good)
+        else:
+            yield chunk
+        number += chunk.count("\n")
+    return None

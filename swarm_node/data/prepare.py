@@ -1,162 +1,130 @@
-"""Turn the organiser's documents into token shards, or take over shards that were prepared earlier."""
+"""Turn the organiser's documents or chats into token shards, or take over shards that were prepared earlier."""
 
 import hashlib
 import json
-import os
+import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
-import numpy as np
 from pydantic import ValidationError
 
 from swarm_node.blobs import Blob, Digest, describe_file
 from swarm_node.config.load import is_remote
 from swarm_node.config.run import DataSpec, Shard
 from swarm_node.config.schema import RunConfig, Section
-from swarm_node.data.documents import Piece, read_pieces, split_document
 from swarm_node.data.remote import download_shard, fetch
-from swarm_node.data.tokenizer import BYTES, END_BYTE, END_TEXT, load_tokenizer, tokenizer_name
+from swarm_node.data.report import Report
+from swarm_node.data.spool import CanPack, Progress, write_spool
+from swarm_node.data.stream import start_token
+from swarm_node.data.template import set_template
+from swarm_node.data.tokenizer import load_tokenizer, tokenizer_name
 from swarm_node.errors import BadData, UserError
+
+log = logging.getLogger(__name__)
 
 SHARD_BYTES = 8_000_000
 MIN_SHARDS = 64  # each host of the first stage claims a shard of its own
-BATCH_CHARACTERS = 1 << 18
 MANIFEST = "prepared.json"
 MAX_MANIFEST_BYTES = 1 << 26
 
-Progress = Callable[[int], None]
-
 
 class Manifest(Section):
-    """Describes a prepared folder."""
+    """Describes a prepared folder. Those of format 1 hold text with no start tokens."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     sequence_length: int
     vocabulary: Digest
     data: DataSpec
+    chat_template: Digest | None = None
+    train_on: Literal["assistant", "all"] | None = None
 
 
 def _quiet(tokens: int) -> None:
     pass
 
 
-def prepare_data(config: RunConfig, tokenizer: Any, out: Path, progress: Progress = _quiet) -> DataSpec:
+def _never() -> bool:
+    return False
+
+
+def prepare_data(
+    config: RunConfig, tokenizer: Any, out: Path, progress: Progress = _quiet, can_pack: CanPack = _never
+) -> DataSpec:
     """Writes shards and tokenizer files to `out`, each named by its digest. `progress` gets the tokens so far.
 
     With `data.prepared` at a URL, training shards stay there. Raises UserError.
     """
+    set_template(tokenizer, config.data.chat_template)
+    with _scratch(out) as scratch:
+        if config.data.prepared is not None:
+            data = _adopt(config, tokenizer, scratch, out, progress, can_pack)
+            return data.model_copy(update={"tokenizer": _store_tokenizer(tokenizer, scratch, out)})
+        data, report = _build(config, tokenizer, scratch, out, progress, can_pack)
+    for line in report.summary():
+        log.info("%s", line)
+    for line in report.losses():
+        log.warning("%s", line)
+    return data
+
+
+def write_prepared(config: RunConfig, out: Path, progress: Progress = _quiet, can_pack: CanPack = _never) -> Report:
+    """Prepares `data.files` into a folder that `data.prepared` can name, as it is or behind a web server."""
+    tokenizer = load_tokenizer(config)
+    set_template(tokenizer, config.data.chat_template)
+    with _scratch(out) as scratch:
+        data, report = _build(config, tokenizer, scratch, out, progress, can_pack)
+        manifest = Manifest(
+            sequence_length=config.data.sequence_length,
+            vocabulary=_fingerprint(tokenizer),
+            data=data,
+            chat_template=_digest(tokenizer.chat_template) if data.chats else None,
+            train_on=config.data.train_on if data.chats else None,
+        )
+        (scratch / MANIFEST).write_text(manifest.model_dump_json())
+        (scratch / MANIFEST).replace(out / MANIFEST)
+    return report
+
+
+@contextmanager
+def _scratch(out: Path) -> Iterator[Path]:
     try:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out, prefix=".preparing-") as folder:
-            scratch = Path(folder)
-            files = _store_tokenizer(tokenizer, scratch, out)
-            if config.data.prepared is None:
-                return _build(config, tokenizer, files, scratch, out, progress)
-            return _adopt(config, tokenizer, scratch, out, progress).model_copy(update={"tokenizer": files})
+            yield Path(folder)
     except OSError as error:
         raise UserError(f"Cannot write the data to {out}: {error}. Free some space or choose another folder.") from None
 
 
-def write_prepared(config: RunConfig, out: Path, progress: Progress = _quiet) -> None:
-    """Prepares `data.files` into a folder that `data.prepared` can name, as it is or behind a web server."""
-    config = config.model_copy(update={"data": config.data.model_copy(update={"prepared": None})})
-    tokenizer = load_tokenizer(config)
-    data = prepare_data(config, tokenizer, out, progress)
-    manifest = Manifest(sequence_length=config.data.sequence_length, vocabulary=_fingerprint(tokenizer), data=data)
-    partial = out / f".{MANIFEST}"
-    partial.write_text(manifest.model_dump_json())
-    partial.replace(out / MANIFEST)
-
-
 def _build(
-    config: RunConfig, tokenizer: Any, files: dict[str, Blob], scratch: Path, out: Path, progress: Progress
-) -> DataSpec:
-    largest = max(tokenizer.get_vocab().values())
-    width: Literal[1, 2, 4] = 1 if largest < 1 << 8 else 2 if largest < 1 << 16 else 4
-    length = config.data.sequence_length
-    most_rows = max(1, SHARD_BYTES // ((length + 1) * width))
-    # The split and the number of shards depend on the total, so the tokens go to disk first.
-    with (scratch / "tokens").open("w+b") as spool:
-        total = 0
-        for batch in _batches(_pieces(config)):
-            tokens = _tokenise(batch, tokenizer, tokenizer_name(config) == BYTES)
-            spool.write(tokens.astype(f"<u{width}").tobytes())
-            total += tokens.size
-            progress(total)
-        spool.flush()
-        train, validation = _row_starts(total, length, config.data.validation_fraction)
+    config: RunConfig, tokenizer: Any, scratch: Path, out: Path, progress: Progress, can_pack: CanPack
+) -> tuple[DataSpec, Report]:
+    with (scratch / "tokens").open("w+b") as file:
+        spool, report = write_spool(file, config, tokenizer, progress, can_pack)
+        train, validation = spool.train, spool.validation
+        most_rows = max(1, SHARD_BYTES // (spool.row_tokens * spool.token_bytes))
         count = max(min(MIN_SHARDS, len(train)), -(-len(train) // most_rows))
 
         def store(starts: range) -> Shard:
-            _copy_rows(spool, starts, length + 1, width, scratch / "shard")
+            with (scratch / "shard").open("wb") as shard:
+                shard.writelines(map(spool.row, starts))
             return Shard(blob=_keep(scratch / "shard", out), sequences=len(starts))
 
-        return DataSpec(
-            token_bytes=width,
+        data = DataSpec(
+            token_bytes=spool.token_bytes,
             # Rows are dealt like cards, so that every shard is a sample of the whole corpus.
             train=[store(train[index::count]) for index in range(count)],
             validation=[store(validation[row : row + most_rows]) for row in range(0, len(validation), most_rows)],
-            tokenizer=files,
+            tokenizer=_store_tokenizer(tokenizer, scratch, out),
             url=None,
+            chats=report.chats,
+            packed=spool.packed,
+            stop_tokens=spool.stop_tokens,
         )
-
-
-def _pieces(config: RunConfig) -> Iterator[Piece]:
-    if not config.data.files:
-        for _, text in sorted(topics.items()):
-            yield from split_document(text)
-    for source in config.data.files:
-        yield from read_pieces(source, config.data.text_field)
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch: list[Piece] = []
-    size = 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text) + 64  # even the shortest document costs the tokenizer memory
-        if size >= BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _tokenise(batch: list[Piece], tokenizer: Any, is_bytes: bool) -> np.ndarray:
-    if is_bytes:  # the tokenizer's own result, a hundred times sooner; 0xFF never occurs in UTF-8
-        text = "".join(piece.text + END_TEXT * piece.ends_document for piece in batch)
-        raw = np.frombuffer(text.encode().replace(END_TEXT.encode(), b"\xff"), np.uint8)
-        return np.where(raw == 0xFF, np.uint16(END_BYTE), raw)
-    texts = [piece.text for piece in batch]
-    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
-    tokens: list[int] = []
-    for piece, ids in zip(batch, encoded, strict=True):
-        tokens += ids
-        if piece.ends_document:
-            tokens.append(tokenizer.eos_token_id)
-    return np.array(tokens, np.uint32)
-
-
-def _row_starts(total: int, length: int, fraction: float) -> tuple[range, range]:
-    """Where training and validation rows start. Rows overlap by one token, but never across the split."""
-    held_out = max(length + 1, round(total * fraction)) if fraction else 0
-    split = total - held_out
-    if split < length + 1:
-        raise UserError(
-            f"The data has {total:,} tokens: too few for one training row of {length + 1:,} after holding out "
-            f"{held_out:,}. Add data, or lower data.sequence_length or data.validation_fraction."
-        )
-    return range(0, split - length, length), range(split, total - length, length)
-
-
-def _copy_rows(spool: IO[bytes], starts: range, tokens: int, width: int, to: Path) -> None:
-    # Not a memory map: its pages would count as this process's memory.
-    with to.open("wb") as file:
-        file.writelines(os.pread(spool.fileno(), tokens * width, start * width) for start in starts)
+    return data, report
 
 
 def _keep(path: Path, out: Path) -> Blob:
@@ -172,10 +140,16 @@ def _store_tokenizer(tokenizer: Any, scratch: Path, out: Path) -> dict[str, Blob
 
 def _fingerprint(tokenizer: Any) -> str:
     """Unlike the saved files, this is the same under every version of transformers."""
-    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+    return _digest(sorted(tokenizer.get_vocab().items()))
 
 
-def _adopt(config: RunConfig, tokenizer: Any, scratch: Path, out: Path, progress: Progress) -> DataSpec:
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _adopt(
+    config: RunConfig, tokenizer: Any, scratch: Path, out: Path, progress: Progress, can_pack: CanPack
+) -> DataSpec:
     source = str(config.data.prepared).rstrip("/")
     remote = is_remote(source)
     manifest = _read_manifest(source)
@@ -191,6 +165,10 @@ def _adopt(config: RunConfig, tokenizer: Any, scratch: Path, out: Path, progress
             "Set data.tokenizer to that one, or run `swarm-node prepare` again."
         )
     data = manifest.data
+    if data.chats:
+        _check_chats(source, manifest, config, tokenizer, can_pack)
+    elif manifest.format == 1 and start_token(tokenizer) is not None:
+        log.warning("%s lacks the start token that this tokenizer adds. Run `swarm-node prepare` again.", source)
     total = 0
     # From a URL, one training shard shows the organiser a bad upload before volunteers meet it.
     for shard in [*(data.train[:1] if remote else data.train), *data.validation]:
@@ -204,6 +182,19 @@ def _adopt(config: RunConfig, tokenizer: Any, scratch: Path, out: Path, progress
         total += shard.sequences * length
         progress(total)
     return data.model_copy(update={"url": source if remote else None})
+
+
+def _check_chats(source: str, manifest: Manifest, config: RunConfig, tokenizer: Any, can_pack: CanPack) -> None:
+    again = "or run `swarm-node prepare` again"
+    if manifest.chat_template != _digest(tokenizer.chat_template):
+        raise UserError(f"{source} was prepared with another chat template. Set data.chat_template to it, {again}.")
+    if manifest.train_on != config.data.train_on:
+        raise UserError(f"{source} was prepared with data.train_on: {manifest.train_on}. Set that, {again}.")
+    if manifest.data.packed and not can_pack():
+        raise UserError(
+            f"{source} has several chats in a row, which this model's family cannot keep apart. "
+            "Run `swarm-node prepare` again with this config."
+        )
 
 
 def _read_manifest(source: str) -> Manifest:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from swarm_node.config.run import Run
+from swarm_node.data.marks import IGNORED, unmarked
 from swarm_node.errors import BadData
 
 
@@ -18,9 +19,17 @@ def open_shard(path: Path, run: Run) -> np.ndarray:
     if all(size != shard.sequences * length * run.data.token_bytes for shard in candidates):
         raise BadData(f"shard {path.name} has {size:,} bytes, which is not the size that the run gives")
     rows = np.fromfile(path, f"<u{run.data.token_bytes}").reshape(-1, length)
-    if (largest := int(rows.max())) >= run.model.vocab_size:
+    if (largest := _largest_token(rows, run, path.name)) >= run.model.vocab_size:
         raise BadData(f"shard {path.name} has the token {largest}, outside a vocabulary of {run.model.vocab_size}")
     return rows
+
+
+def _largest_token(rows: np.ndarray, run: Run, name: str) -> int:
+    if not run.data.chats:
+        return int(rows.max())
+    if (rows[:, 1:].min(axis=1).astype(np.int64) >= IGNORED).any():
+        raise BadData(f"shard {name} has a row in which no token counts")
+    return int(unmarked(rows).max())
 
 
 def read_rows(rows: np.ndarray, seed: int, shard: int, position: int, count: int) -> np.ndarray:

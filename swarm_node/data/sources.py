@@ -7,6 +7,8 @@ import importlib
 import io
 import lzma
 import os
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
@@ -18,7 +20,24 @@ from swarm_node.errors import UserError
 
 TIMEOUT_SECONDS = 60
 
-_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# What lies beside the data in a data set's folder.
+_DESCRIPTIONS = re.compile(
+    r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
+)
+
+
+def _open_zstd(stream: IO[bytes]) -> Any:
+    zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+    return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})  # as `zstd --long=31` writes
+
+
+_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
 
 
 def require(module: str, source: str) -> Any:
@@ -31,7 +50,10 @@ def require(module: str, source: str) -> Any:
 
 
 def expand(source: str) -> list[str]:
-    """The files that a path, URL or glob names, in sorted order."""
+    """The files that a path, folder, URL or glob names, in sorted order."""
+    if os.path.isdir(source):
+        inside = glob.glob(os.path.join(glob.escape(source), "**"), recursive=True)  # leaves out hidden files
+        return sorted(p for p in inside if os.path.isfile(p) and not _DESCRIPTIONS.fullmatch(os.path.basename(p)))
     if glob.escape(source) == source or _is_http(source) or os.path.exists(source):
         return [source]
     if is_remote(source):
@@ -61,6 +83,15 @@ def open_bytes(source: str) -> Iterator[IO[bytes]]:
         if decompress := _DECOMPRESSORS.get(_name(source).suffix):
             stream = stack.enter_context(decompress(stream))
         yield stream
+
+
+def as_text(stream: IO[bytes]) -> IO[str]:
+    """A bad byte is kept as a surrogate, so that the reader can name its line."""
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__
 
 
 @contextmanager

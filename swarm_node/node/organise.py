@@ -1,12 +1,14 @@
 """The organiser's side: turning a config into a signed run, and giving orders to it later."""
 
 import logging
+import math
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from swarm_node.config.advice import advise
 from swarm_node.config.load import differing_keys, load_config
-from swarm_node.config.run import Run
+from swarm_node.config.run import DataSpec, Run
 from swarm_node.config.schema import RunConfig
 from swarm_node.errors import BadData, UserError
 from swarm_node.net.access import Access, Charter, Orders
@@ -40,7 +42,10 @@ def create_run(config: RunConfig, folder: Folder, identity: Identity, progress: 
     from swarm_node.data.prepare import prepare_data
     from swarm_node.data.tokenizer import load_tokenizer
     from swarm_node.model.describe import describe_model
+    from swarm_node.model.packing import keeps_chats_apart
 
+    if advice := advise(config):
+        log.warning("%s", advice)
     shutil.rmtree(folder.files / ".model", ignore_errors=True)
     (scratch := folder.files / ".model").mkdir(parents=True)
     tokenizer = load_tokenizer(config)
@@ -48,11 +53,20 @@ def create_run(config: RunConfig, folder: Folder, identity: Identity, progress: 
     for name, blob in model.files.items():
         (scratch / name).replace(folder.files / blob.digest)
     shutil.rmtree(scratch)
-    data = prepare_data(config, tokenizer, folder.files, progress)
-    charter = Charter.sign(Run(config=_without_paths(config), model=model, data=data), identity)
+    data = prepare_data(config, tokenizer, folder.files, progress, lambda: keeps_chats_apart(model.config))
+    charter = Charter.sign(Run(config=_without_paths(_in_tokens(config, data)), model=model, data=data), identity)
     write_atomically(folder.config, config.model_dump_json(indent=1).encode())
     write_atomically(folder.charter, charter.signed.pack())
     return charter
+
+
+def _in_tokens(config: RunConfig, data: DataSpec) -> RunConfig:
+    """Peers know a run's length only as `total_tokens`."""
+    if (epochs := config.training.epochs) is None:
+        return config
+    rows = math.ceil(epochs * sum(shard.sequences for shard in data.train))
+    length = {"epochs": None, "total_tokens": rows * config.data.sequence_length}
+    return config.model_copy(update={"training": config.training.model_copy(update=length)})
 
 
 def _without_paths(config: RunConfig) -> RunConfig:
@@ -60,7 +74,7 @@ def _without_paths(config: RunConfig) -> RunConfig:
     pretrained = config.model.pretrained
     if pretrained and Path(pretrained).is_absolute():
         pretrained = Path(pretrained).name
-    data = config.data.model_copy(update={"files": [], "prepared": None, "tokenizer": None})
+    data = config.data.model_copy(update={"files": [], "prepared": None, "tokenizer": None, "chat_template": None})
     return config.model_copy(update={"data": data, "model": config.model.model_copy(update={"pretrained": pretrained})})
 
 
@@ -70,12 +84,17 @@ class Organiser:
     def __init__(self, path: Path) -> None:
         self.folder = Folder(path)
         charter = stored_charter(self.folder)
-        if charter is None or not self.folder.identity.exists():
+        if charter is None:
             raise UserError(f"{path} holds no run. Give the --dir of `python -m bootstrap`.")
+        if not self.folder.identity.exists():
+            raise UserError(f"{self.folder.identity} is missing, and no order can be signed. Restore it from a backup.")
         self.charter = charter
         self.identity = Identity(self.folder.identity)
         if self.identity.id != charter.organiser:
-            raise UserError(f"{path} is not the organiser's folder. Give the --dir that the run was started in.")
+            raise UserError(
+                f"{path} is not the organiser's folder. Give the --dir that the run was started in, "
+                "with the identity.key that it had then."
+            )
 
     @property
     def orders(self) -> Orders:

@@ -1,5 +1,7 @@
 """The loss of a saved model, computed with plain transformers."""
 
+import itertools
+import logging
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,27 +11,52 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from swarm_node.data.documents import read_pieces
+from swarm_node.config.schema import DataConfig
+from swarm_node.data.chats import Chat
+from swarm_node.data.documents import of_one_kind, read_examples
+from swarm_node.data.faults import Faults
+from swarm_node.data.marks import counted, read_labels, unmarked
+from swarm_node.data.packing import marked_chats
+from swarm_node.data.report import Report
+from swarm_node.data.stream import start_token, token_stream
+from swarm_node.data.template import Template
 from swarm_node.errors import UserError
 from swarm_node.model.folder import SavedModel, open_model, open_tokenizer
 
+log = logging.getLogger(__name__)
+
+_NO_CHATS = "Give plain text, or a model that was trained on chats."
 _TOKENS_A_BATCH = 4096
 _LOGITS_A_BATCH = 1 << 25
 
 
-def evaluate_text(folder: Path, data: Path, device: str | None, text_field: str = "text") -> dict[str, float]:
-    """`loss` in nats a token, `perplexity` and `tokens`.
+def evaluate_text(folder: Path, data: Path, device: str | None, text_field: str | None = "text") -> dict[str, float]:
+    """`loss` in nats a token, `perplexity` and `tokens`; for chats also `chats`.
 
     Documents are packed as for training, in windows of the run's sequence length. All tokens but the first count once.
+    Each chat is scored alone, on its answers, and is cut to that length.
     """
     tokenizer = open_tokenizer(Path(folder))
-    next(read_pieces(str(data), text_field))  # a wrong path should not wait for the model to load
-    saved = open_model(Path(folder), device)
-    total, count = _summed_loss(saved, _windows(_tokens(tokenizer, str(data), text_field), saved))
+    faults = Faults(hint="")
+    examples: Iterator[Any] = of_one_kind(read_examples(str(data), text_field, faults))
+    first = next(examples)  # a wrong path should not wait for the model to load
+    examples = itertools.chain([first], examples)
+    template = Template(tokenizer, _NO_CHATS) if isinstance(first, Chat) else None
+    saved, report = open_model(Path(folder), device), Report()
+    if template:
+        chats = marked_chats(examples, template, DataConfig(sequence_length=saved.context), faults, report)
+        total, count = _summed_loss(saved, (chat[None] for chat in chats))
+    else:
+        total, count = _summed_loss(saved, _windows(token_stream(examples, tokenizer), saved, start_token(tokenizer)))
+    report.sequence_length = saved.context
+    for line in report.losses():
+        log.warning("%s", line)
     if not count:
-        raise UserError(f"{data} is a single token. Give a longer text.")
+        cause = "has no answer to score. Give other chats" if template else "is a single token. Give a longer text"
+        raise UserError(f"{data} {cause}.")
     loss = total / count
-    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": count}
+    result = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": count}
+    return result | {"chats": report.documents} if template else result
 
 
 def evaluate_rows(folder: Path, rows: np.ndarray, device: str | None = None) -> float:
@@ -46,24 +73,21 @@ def _rows_a_batch(saved: SavedModel, length: int) -> int:
     return max(1, min(_TOKENS_A_BATCH, _LOGITS_A_BATCH // saved.model.config.vocab_size) // length)
 
 
-def _tokens(tokenizer: Any, source: str, text_field: str) -> Iterator[list[int]]:
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    for piece in read_pieces(source, text_field):
-        ids = tokenizer(piece.text, add_special_tokens=False, verbose=False)["input_ids"]
-        yield ids + end if piece.ends_document else ids
-
-
-def _windows(pieces: Iterable[list[int]], saved: SavedModel) -> Iterator[np.ndarray]:
-    """Batches of rows that overlap by one token, and a shorter row for what is left."""
+def _windows(pieces: Iterable[np.ndarray], saved: SavedModel, first: int | None) -> Iterator[np.ndarray]:
+    """Batches of rows that overlap by one token, and a shorter row for what is left. `first` starts each row."""
     length = saved.context
     step = length * _rows_a_batch(saved, length)
 
     def rows(tokens: list[int]) -> np.ndarray:
-        return np.array([tokens[start : start + length + 1] for start in range(0, len(tokens) - length, length)])
+        starts = range(0, max(1, len(tokens) - length), length)
+        batch = np.array([tokens[start : start + length + 1] for start in starts])
+        if first is not None:
+            batch[:, 0] = first
+        return batch
 
     held: list[int] = []
     for piece in pieces:
-        held += piece
+        held += piece.tolist()
         while len(held) > step:
             yield rows(held[: step + 1])
             del held[:step]
@@ -71,15 +95,18 @@ def _windows(pieces: Iterable[list[int]], saved: SavedModel) -> Iterator[np.ndar
         yield rows(held)
         del held[: (len(held) - 1) // length * length]
     if len(held) > 1:
-        yield np.array([held])
+        yield rows(held)
 
 
 @torch.inference_mode()
 def _summed_loss(saved: SavedModel, batches: Iterable[np.ndarray]) -> tuple[float, int]:
     total, count = 0.0, 0
     for batch in batches:
-        rows = torch.from_numpy(batch.astype(np.int64)).to(saved.device)
-        logits = saved.model(input_ids=rows[:, :-1].contiguous(), use_cache=False).logits
-        total += functional.cross_entropy(logits.flatten(0, 1).float(), rows[:, 1:].flatten(), reduction="sum").item()
-        count += rows[:, 1:].numel()
+        labels = read_labels(batch[:, 1:])
+        arrays = {"input_ids": unmarked(batch[:, :-1]), "position_ids": labels.positions}
+        inputs = {name: torch.from_numpy(array).to(saved.device) for name, array in arrays.items() if array is not None}
+        logits = saved.model(**inputs, use_cache=False).logits.flatten(0, 1).float()
+        targets = torch.from_numpy(labels.targets).to(saved.device).flatten()
+        total += functional.cross_entropy(logits, targets, reduction="sum").item()
+        count += counted(batch[:, 1:])
     return total, count

@@ -8,6 +8,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 from swarm_node.data.tokenizer import byte_tokenizer
+from tests.data.chats import chat_tokenizer
 
 
 class QuietFiles(http.server.SimpleHTTPRequestHandler):
@@ -49,4 +50,11 @@ def bpe_folder(tmp_path_factory):
     backend.train_from_iterator(list(topics.values())[:10], 600, special_tokens=["</s>"], show_progress=False)
     folder = tmp_path_factory.mktemp("bpe")
     PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="</s>").save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    chat_tokenizer().save_pretrained(folder)
     return folder

@@ -1,6 +1,7 @@
 import bz2
 import csv
 import gzip
+import importlib
 import io
 import json
 import lzma
@@ -12,12 +13,18 @@ import pyarrow.parquet
 import pytest
 
 from swarm_node.data import documents
-from swarm_node.data.documents import read_documents, read_pieces
+from swarm_node.data.documents import read_examples
 from swarm_node.errors import UserError
+
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 DOCUMENTS = ["Café, naïve; ok", 'Two\nlines with "quotes"', "日本語 Привет 🙂"]
 TEXT = "\n\n".join(DOCUMENTS) + "\n"
-COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstd.compress}
+
+
+def read_documents(source, field="text", faults=None):
+    return [piece.text for piece in read_examples(source, field, faults)]
 
 
 def table(delimiter=",", field="text"):
@@ -35,6 +42,7 @@ def parquet(**columns):
 FILES = {
     ".txt": TEXT.encode(),
     ".jsonl": "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS).encode(),
+    ".json": json.dumps([{"id": 1 << 70, "text": text} for text in DOCUMENTS], indent=1).encode(),
     ".csv": table().encode(),
     ".tsv": table("\t").encode(),
     ".parquet": parquet(text=[*DOCUMENTS, None, ""]),
@@ -73,7 +81,7 @@ def test_every_format_from_disk_and_over_http(read, serve, tmp_path, extension, 
     ],
     ids=["crlf", "bom", "blank-lines", "no-final-newline"],
 )
-@pytest.mark.parametrize("extension", [".txt", ".jsonl", ".csv", ".tsv"])
+@pytest.mark.parametrize("extension", [".txt", ".jsonl", ".json", ".csv", ".tsv"])
 def test_untidy_files_give_the_clean_documents(read, extension, change):
     assert read(f"a{extension}", change(FILES[extension])) == expected(extension)
 
@@ -94,7 +102,7 @@ def test_long_documents_come_in_bounded_pieces(tmp_path, monkeypatch, alphabet):
         (tmp_path / "a.txt").write_text(text)
         (tmp_path / "a.jsonl").write_text(json.dumps({"text": text}))
         for name in ["a.txt", "a.jsonl"]:
-            pieces = list(read_pieces(str(tmp_path / name)))
+            pieces = list(read_examples(str(tmp_path / name)))
             assert "".join(piece.text for piece in pieces) == text
             assert [piece.ends_document for piece in pieces] == [False] * (len(pieces) - 1) + [True]
             assert max(len(piece.text) for piece in pieces) <= 151
@@ -112,10 +120,10 @@ def test_globs_are_read_in_sorted_order(tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3: broken JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', r"line 2 has no field 'text'.*data\.text_field.*'body'"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', r"line 2: it has no field 'text'.*data\.text_field.*'body'"),
         ("a.jsonl", '{"text": 3}', "line 1: 'text' holds int"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .*half of a character"),
-        ("a.json", '[{"text": "a"}]', "one object on each line"),
+        ("a.jsonl", '[{"text": "a"}]', r"one array of objects in a \.json file"),
         ("a.csv", "id,body\n1,a\n", "has no field 'text'.*'id', 'body'"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,"open\n3,c\n', "line 4: broken CSV"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: 3 fields under a header of 2"),
@@ -144,7 +152,7 @@ def test_missing_data(tmp_path, serve):
     for source in [f"{tmp_path}/a.txt", f"{tmp_path}/*.txt", f"{serve(tmp_path)}/a.txt"]:
         with pytest.raises(UserError, match="Cannot find the data"):
             list(read_documents(source))
-    with pytest.raises(UserError, match="is a folder"):
+    with pytest.raises(UserError, match="is empty"):
         list(read_documents(str(tmp_path)))
 
 

@@ -137,7 +137,7 @@ def test_a_prepared_set_that_does_not_suit_is_refused(corpus, tmp_path, bpe_fold
     refused("another tokenizer", tokenizer=bpe_folder)
     (tmp_path / "set" / json.loads(manifest.read_text())["data"]["train"][0]["blob"]["digest"]).write_text("damaged")
     refused("does not match its digest")
-    manifest.write_text(manifest.read_text().replace('"format":1', '"format":2'))
+    manifest.write_text(manifest.read_text().replace('"format":2', '"format":3'))
     refused("another format version")
     manifest.unlink()
     refused(r"Cannot read .*prepared\.json")
@@ -197,3 +197,17 @@ def test_ten_times_the_data_takes_no_more_memory(tmp_path, bpe_folder, name, meg
     print(f"{memory:.0f} MiB and {seconds:.2f} s, then {more_memory:.0f} MiB and {more_seconds:.2f} s")
     assert more_memory < memory + 16
     assert more_seconds < 15 * seconds
+
+
+def test_a_tokenizer_that_adds_a_start_token_gets_it_on_every_document_and_row(tmp_path, chat_folder, monkeypatch):
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 200)
+    texts = ["The mill stood.", "A long one. " * 50, "<s>It has its own."]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    config = configure(files=tmp_path / "a.jsonl", tokenizer=chat_folder, sequence_length=2, validation_fraction=0)
+    tokenizer = load_tokenizer(config)
+    data = prepare_data(config, tokenizer, tmp_path)
+    dealt = [open_shard(tmp_path / shard.blob.digest, as_run(config, data)).tolist() for shard in data.train]
+    rows = [dealt[row % len(dealt)][row // len(dealt)] for row in range(sum(map(len, dealt)))]
+    expected = [token for text in texts for token in [*tokenizer(text.removeprefix("<s>"))["input_ids"], 1]]
+    assert {row[0] for row in rows} == {expected[0]} == {tokenizer.bos_token_id}
+    assert [token for row in rows for token in row[1:]] in (expected[1:], expected[1:-1])

@@ -1,0 +1,53 @@
+"""What is wrong with one record of a data file, and whether that stops the reading."""
+
+import re
+from dataclasses import dataclass
+
+from swarm_node.errors import UserError
+
+_SKIP_HINT = "To leave out such records, set data.skip_bad_records: true."
+# Files are decoded with `surrogateescape`, so a byte that is not UTF-8 arrives as one of these.
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class BadRecord(Exception):
+    """Its text is the cause and the remedy, without the place."""
+
+
+@dataclass
+class Faults:
+    skip: bool = False
+    hint: str = _SKIP_HINT
+    count: int = 0
+    first: str = ""
+    last: str = ""
+
+    def meet(self, place: str, cause: object) -> None:
+        """Counts a bad record, or raises UserError."""
+        self.last = f"{place}: {cause}"
+        if not self.skip:
+            raise UserError(f"{self.last} {self.hint}".rstrip()) from None
+        self.count += 1
+        self.first = self.first or self.last
+
+
+def encoding_fault(text: str) -> str | None:
+    """Why this part of a file is not UTF-8 text, if it is not."""
+    if "\0" in text:
+        return (
+            "it has NUL bytes, so it is UTF-16, or binary such as token ids, and not UTF-8 text. "
+            "Save it as UTF-8 text, which is tokenised here."
+        )
+    if not text.isascii() and (found := _BAD_BYTE.search(text)):
+        return f"the byte {ord(found[0]) & 0xFF:#04x} is not UTF-8 text. Save it as UTF-8."
+    return None
+
+
+def clean_text(value: object, name: str) -> str:
+    """A field's text with plain line ends. Raises BadRecord."""
+    if not isinstance(value, str):
+        raise BadRecord(f"{name} holds {'null' if value is None else type(value).__name__}, not text.")
+    if not value.isascii() and _SURROGATE.search(value):
+        raise BadRecord("a \\u escape is half of a character. Fix or remove it.")
+    return value.replace("\r\n", "\n")

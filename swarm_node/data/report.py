@@ -1,0 +1,65 @@
+"""What preparation made of the data, for the organiser to check before anyone trains on it."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from swarm_node.data.marks import IGNORED, unmarked
+from swarm_node.text import printable
+
+_SHOWN = 400  # characters of each trained or untrained stretch
+
+
+@dataclass
+class Report:
+    chats: bool = False
+    documents: int = 0
+    tokens: int = 0
+    counted: int = 0
+    train_rows: int = 0
+    validation_rows: int = 0
+    sequence_length: int = 0
+    cut: int = 0
+    dropped: int = 0
+    unanswered: int = 0
+    longest: int = 0
+    skipped: int = 0
+    first_skipped: str = ""
+    sample: str = ""
+
+    def summary(self) -> list[str]:
+        rows = self.train_rows + self.validation_rows
+        filled = f", {self.tokens / (rows * (self.sequence_length + 1)):.0%} full" if self.chats else ""
+        return [
+            f"{'Chats' if self.chats else 'Documents'}: {self.documents:,}. Tokens: {self.tokens:,}, "
+            f"of which {self.counted:,} count ({self.counted / self.tokens:.0%}).",
+            f"Rows: {self.train_rows:,} for training and {self.validation_rows:,} held out{filled}. "
+            f"One epoch is {self.train_rows * self.sequence_length:,} of training.total_tokens.",
+        ]
+
+    def losses(self) -> list[str]:
+        """What was left out."""
+        lines = []
+        if self.cut or self.dropped:
+            lines.append(
+                f"Chats longer than a row of {self.sequence_length:,} tokens: {self.cut:,} cut and "
+                f"{self.dropped:,} dropped. The longest has {self.longest:,} tokens."
+            )
+        if self.unanswered:
+            lines.append(f"Chats with no answer to learn: {self.unanswered:,} dropped.")
+        if self.skipped:
+            lines.append(f"Bad records: {self.skipped:,} skipped. The first is {printable(self.first_skipped)}")
+        return lines
+
+
+def show_row(row: np.ndarray, tokenizer: Any) -> str:
+    """Decoded, with [[ and ]] around what counts."""
+    parts = []
+    for counts, stretch in itertools.groupby(row.tolist(), lambda token: token < IGNORED):
+        text = tokenizer.decode(unmarked(np.array(list(stretch))).tolist(), clean_up_tokenization_spaces=False)
+        if len(text) > _SHOWN:
+            text = f"{text[: _SHOWN // 2]} ... {text[-_SHOWN // 2 :]}"
+        parts.append(f"[[{text}]]" if counts else text)
+    return "\n".join(printable(line, len(line)) for line in "".join(parts).split("\n"))
