@@ -1,6 +1,8 @@
 """Adds peft's adapters to the blocks of a model, or of a stage."""
 
 import math
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,11 +11,21 @@ from transformers.pytorch_utils import Conv1D
 from swarm_node.config.run import Anatomy
 from swarm_node.config.schema import LoraConfig
 from swarm_node.errors import UserError
+from swarm_node.model.nf4 import import_bitsandbytes
 from swarm_node.model.seeding import generator_for
 from swarm_node.model.skeleton import Model, block_of, building, trained_parameters
 
 A_SUFFIX = ".lora_A.default.weight"
 B_SUFFIX = ".lora_B.default.weight"
+
+
+def import_peft() -> Any:
+    """Only when needed, as it takes seconds. It imports bitsandbytes if that is there, so we do so first, our way."""
+    with suppress(ImportError):
+        import_bitsandbytes()
+    import peft
+
+    return peft
 
 
 def find_targets(model: Model, anatomy: Anatomy, lora: LoraConfig) -> list[str]:
@@ -43,8 +55,7 @@ def is_transposed(model: Model, target: str) -> bool:
 
 def add_adapters(model: Model, lora: LoraConfig, targets: list[str]) -> None:
     """Freezes the model and adds adapters with no values yet."""
-    import peft  # takes seconds, and most runs do without
-
+    peft = import_peft()
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,

@@ -4,7 +4,9 @@ Every peer quantises for itself, and all must get the same bytes. So it is done 
 stored, and the scales stay in fp32: quantising those too takes a mean, which depends on the order of summation.
 """
 
+import importlib
 import logging
+import sys
 from typing import Any
 
 import torch
@@ -14,23 +16,35 @@ from transformers.pytorch_utils import Conv1D
 from swarm_node.config.run import Anatomy
 from swarm_node.errors import UserError
 from swarm_node.model.layout import NF4_BLOCK
-from swarm_node.model.skeleton import Model, block_of
+from swarm_node.model.skeleton import Model, block_of, building
 
 # bitsandbytes needs about 16 bytes for each element that it is given at once. A multiple of the block.
 _PIECE = 1 << 20
 
 
+def import_bitsandbytes() -> Any:
+    """On some CPUs its import downloads and runs a kernel for inference, unless it cannot import `kernels`."""
+    if not sys.modules.get("bitsandbytes"):
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would advise that package
+        with building():
+            kernels = sys.modules.get("kernels")
+            sys.modules["kernels"] = None  # type: ignore[assignment]
+            try:
+                importlib.import_module("bitsandbytes")
+            finally:
+                del sys.modules["kernels"]
+                sys.modules.update({"kernels": kernels} if kernels else {})
+    return importlib.import_module("bitsandbytes")
+
+
 def require_bitsandbytes() -> Any:
-    # On import it advises a package for CPU inference, which we do not use.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
-        import bitsandbytes
+        return import_bitsandbytes()
     except ImportError as error:
         raise UserError(
             "This run keeps its base in 4 bits (model.lora.base: nf4), which needs bitsandbytes. "
             "Install it with `pip install 'swarm-node[nf4]'`, or `pip install '.[nf4]'` in a checkout."
         ) from error
-    return bitsandbytes
 
 
 def quantised_layers(model: Model, anatomy: Anatomy) -> dict[str, Any]:

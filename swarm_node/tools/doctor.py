@@ -127,6 +127,10 @@ async def _swarm(join: str, folder: Path, device: str | None, invite: str | None
     else:
         yield Finding("ok", "clock", f"Within {abs(clock_error):.1f} s of the seed's.")
     try:
+        if (lora := charter.run.config.model.lora) and lora.base == "nf4":
+            from swarm_node.model.nf4 import require_bitsandbytes
+
+            require_bitsandbytes()
         capacity = await asyncio.to_thread(Capacity, charter.run, Resources(), choose_devices(device), _nearest(folder))
     except UserError as error:
         yield Finding("FAIL", "fit", str(error))

@@ -1,5 +1,6 @@
 """A LoRA run's base in 4 bits, held against transformers with bitsandbytes and peft."""
 
+import subprocess
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from swarm_node.errors import UserError
 from swarm_node.model import nf4, piecewise
 from swarm_node.model.layout import nf4_bytes
 from swarm_node.model.load import load_base, load_stage
+from swarm_node.model.lora import import_peft
 from tests.model import tiny
 
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in tiny.FAMILIES if name not in ("llama", "gpt2")]
@@ -28,8 +30,7 @@ def layers_of(stages):
 
 
 def with_adapters(model, run, stages):
-    import peft
-
+    peft = import_peft()
     trained = tiny.named(stages)
     targets = [name.removesuffix(".lora_A.default.weight") for name in trained if ".lora_A." in name]
     config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets)
@@ -99,6 +100,17 @@ def test_without_bitsandbytes_the_error_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UserError, match=r"swarm-node\[nf4\]"):
         tiny.load_stages(run, tmp_path)
+
+
+@pytest.mark.slow
+def test_importing_it_asks_the_hub_for_no_kernel():
+    script = (
+        "import kernels, os, sys; kernels.get_kernel = lambda *_, **__: os._exit(3)\n"
+        "from swarm_node.model.lora import import_peft; import_peft()\n"
+        "assert sys.modules['kernels'] is kernels and 'bitsandbytes' in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_run_that_understates_its_matrices_is_refused(tmp_path):
