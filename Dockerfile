@@ -1,5 +1,6 @@
 # docker build -t swarm-node .
 # docker run --gpus all -v swarm-node:/data swarm-node --join ADDR
+# For several GPUs in one peer, add --shm-size 1g.
 #
 # Without a GPU, a much smaller image (the URL is the one that PyTorch's install page gives for CPU):
 # docker build -t swarm-node --build-arg VARIANT=cpu --build-arg TORCH_INDEX_URL=URL .
@@ -40,14 +41,16 @@ RUN python3 -m venv /opt/venv \
 COPY pyproject.toml README.md ./
 COPY bootstrap bootstrap
 COPY swarm_node swarm_node
-RUN pip install --constraint constraints.txt ".[data]"
+RUN pip install --constraint constraints.txt ".[data,nf4]"
 
 FROM python
 RUN useradd --uid 10001 --user-group --home-dir /data --shell /usr/sbin/nologin swarm \
     && install -d -o swarm -g swarm /data
 COPY --from=build /opt/venv /opt/venv
+# The image has no C compiler, so torch must not swap its own kernels for ones that Triton compiles.
 ENV PATH=/opt/venv/bin:$PATH \
     PYTHONUNBUFFERED=1 \
+    TORCH_DISABLE_NATIVE_JIT=1 \
     SWARM_NODE_DIR=/data \
     HF_HOME=/data/huggingface \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -22,6 +22,8 @@ x-peer: &peer
   command: [--join, /seed/join.txt]
   # With an NVIDIA card and its container toolkit:
   # gpus: all
+  # With several cards in one peer, which talk through shared memory:
+  # shm_size: 1g
 
 services:
   seed:
