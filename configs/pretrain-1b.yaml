@@ -1,4 +1,4 @@
-# A Llama of about 1B parameters from scratch. Every stage fits an 8 GB card.
+# A Llama of about 1B parameters from scratch. One 8 GB card with 12 GB of RAM hosts all of it.
 # The data set needs the `data` extra. Its 10B tokens are read twice.
 name: pretrain-1b
 model:

@@ -1,4 +1,4 @@
-# A Llama of about 7B parameters from scratch, on 20 tokens a parameter. No 8 GB card holds it, so cards form chains.
+# A Llama of about 7B parameters from scratch. No 8 GB card holds it, so cards form chains.
 # The data set needs the `data` extra. Any tokenizer of up to 32,000 tokens fits.
 name: pretrain-7b
 model:
@@ -13,12 +13,12 @@ model:
     max_position_embeddings: 2048
   stages: 32
 data:
-  files: ["hf:HuggingFaceFW/fineweb-edu:sample-350BT"]
+  files: ["hf:HuggingFaceFW/fineweb-edu:sample-100BT"]
   tokenizer: TinyLlama/TinyLlama_v1.1
   sequence_length: 2048
-  validation_fraction: 0.00002
+  validation_fraction: 0.00005
 training:
-  total_tokens: 135_000_000_000
+  total_tokens: 100_000_000_000
   microbatch_size: 1
   microbatches_per_step: 64
   lr: 3e-4
