@@ -8,6 +8,8 @@ from swarm_node.config.schema import Precision
 from swarm_node.model.layout import is_block_matrix
 from swarm_node.settings import Parallel
 
+PIECE = 1 << 22  # elements that move between RAM and a device at once
+
 # A snapshot and a residual in fp32, and the residual of a slice, which is at most half the stage. Commits are on disk.
 _HOST_BYTES_AN_ELEMENT = 4 + 4 + 2
 # While a slice is averaged: its next residual, and everyone's encoded parts.

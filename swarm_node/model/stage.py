@@ -7,8 +7,8 @@ the input's shape only, so they are recorded once.
 """
 
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -19,13 +19,18 @@ from torch.utils.checkpoint import checkpoint
 
 from swarm_node.config.run import Anatomy
 from swarm_node.config.schema import Precision
+from swarm_node.model import kernels
 from swarm_node.model.device import DTYPES
+from swarm_node.model.experts import for_experts
+from swarm_node.model.gradients import FOR_EMBEDDINGS
 from swarm_node.model.layout import is_block_matrix
 from swarm_node.model.memory import loss_chunk_tokens
+from swarm_node.model.offload import kept_in_ram
 from swarm_node.model.routers import Routers
 from swarm_node.model.skeleton import Model, StandIn, trained_parameters
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Autocast = Callable[[], AbstractContextManager[Any]]
 
 _SHAPES_KEPT = 4
 
@@ -40,6 +45,22 @@ def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, A
         return args[0], (args[1:], kwargs)
     rest = dict(kwargs)
     return rest.pop("hidden_states"), ((), rest)
+
+
+@contextmanager
+def _autocast(device: torch.device, dtype: torch.dtype, replacements: kernels.Replacements) -> Iterator[None]:
+    enabled = dtype != torch.float32
+    # The cache would keep a cast of every weight, and of a version that is no longer the one in use.
+    with (
+        torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False),
+        kernels.Replacing(replacements) if replacements else nullcontext(),
+    ):
+        yield
+
+
+def _within(autocast: Autocast, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    with autocast():
+        return function(*args)
 
 
 class Stage:
@@ -66,6 +87,7 @@ class Stage:
         self.trainable: list[nn.Parameter] = list(named.values())
         self.block_matrices = [is_block_matrix(anatomy, name, list(value.shape)) for name, value in named.items()]
         self.recompute = False
+        self.offload = False  # with `recompute`: the blocks' inputs wait in RAM
         self.routers = routers
         self.device = next(model.parameters()).device
 
@@ -86,10 +108,12 @@ class Stage:
         self._model = model.eval()
         self._width = width
         self._block_outputs = anatomy.block_outputs
-        self._dtype = DTYPES[precision]
+        self._loaded_for = precision
+        self._has_experts = any(p.ndim == 3 and ".experts." in name for name, p in model.named_parameters())
         self._dropout = dropout
         self._z_loss = z_loss
         self._recorded: dict[tuple[int, int], list[Arguments]] = {}
+        self.compute_in(precision)
         self._zero = torch.zeros((), device=self.device)
         self._one_token = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         self._tokens = self._one_token
@@ -101,6 +125,17 @@ class Stage:
         if self.last:
             self._needs_all_tokens = self._fails(self._logits, self._zero.new_zeros(2, 1, width))
         self.train()
+
+    def compute_in(self, precision: Precision) -> None:
+        """What it was loaded for, or something wider than fp16. A forward that waits is recomputed as it was."""
+        dtype = DTYPES[precision]
+        replacements = dict(kernels.for_attention(self.device, dtype))
+        if self._has_experts:
+            replacements.update(for_experts(self.device, dtype))
+        if precision != self._loaded_for:
+            replacements.update(kernels.for_fp16_weights(dtype))
+        self.autocast: Autocast = partial(_autocast, self.device, dtype, replacements)
+        self._recorded.clear()
 
     def train(self, mode: bool = True) -> None:
         # The model itself stays in eval mode: layer drop would skip the stand-ins.
@@ -125,21 +160,14 @@ class Stage:
         arguments = self.block_arguments(inputs.shape[0], inputs.shape[1], positions)
         recompute = self.recompute and torch.is_grad_enabled()
         watched = self.routers.adding_losses(router_losses) if self.routers and router_losses is not None else None
-        with watched or nullcontext(), self.autocast():
-            hidden = self.embed(inputs, positions) if self.first else inputs
+        with watched or nullcontext():
+            hidden = _within(self.autocast, self.embed, inputs, positions) if self.first else inputs
             for block, rest in zip(self.blocks, arguments, strict=True):
-                if recompute:
-                    hidden = self._recomputed(partial(self.run_block, block, rest), hidden)
-                else:
-                    hidden = self.run_block(block, rest, hidden)
+                run = partial(_within, self.autocast, self.run_block, block, rest)
+                hidden = self._recomputed(run, hidden) if recompute else run(hidden)
             if targets is None or not self.last:
                 return hidden.float()
             return self._loss(hidden.reshape(-1, 1, self._width), targets.reshape(-1))
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        # With the cache, the chunks of a loss would share one cast of the head and sum its gradient in half precision.
-        enabled = self._dtype != torch.float32
-        return torch.autocast(self.device.type, self._dtype if enabled else None, enabled, cache_enabled=False)
 
     @staticmethod
     def run_block(block: nn.Module, rest: Arguments, hidden: Tensor) -> Tensor:
@@ -198,13 +226,19 @@ class Stage:
 
     def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         size = loss_chunk_tokens(self._model.config.vocab_size)
+        summed = partial(_within, self.autocast, self._summed_loss)
         if not self.recompute or len(targets) <= size:
-            return self._summed_loss(hidden, targets) / len(targets)
+            return summed(hidden, targets) / len(targets)
+        if hidden.requires_grad:
+            # Reentrant, so that each chunk adds the head's gradient to the fp32 sum by itself. Otherwise autograd
+            # would add them up first, in another tensor of the head's size and type.
+            summed = partial(checkpoint, summed, use_reentrant=True, preserve_rng_state=self._dropout)
         chunks = zip(hidden.split(size), targets.split(size), strict=True)
-        return torch.stack([self._recomputed(self._summed_loss, *chunk) for chunk in chunks]).sum() / len(targets)
+        return torch.stack([summed(*chunk) for chunk in chunks]).sum() / len(targets)
 
-    def _recomputed(self, function: Callable[..., Tensor], *args: Tensor) -> Tensor:
-        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=self._dropout)
+    def _recomputed(self, function: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        with kept_in_ram() if self.offload else nullcontext():
+            return checkpoint(function, hidden, use_reentrant=False, preserve_rng_state=self._dropout)
 
     def _fails(self, function: Callable[[Tensor], Tensor], value: Tensor) -> bool:
         try:
@@ -231,7 +265,7 @@ class Stage:
             config._attn_implementation_internal = "none"
         packed = {} if positions is None else {"position_ids": positions}
         try:
-            with suppress(_Stop):
+            with suppress(_Stop), kernels.Replacing(FOR_EMBEDDINGS) if self.first else nullcontext():
                 return self._model(input_ids=tokens, use_cache=False, **packed)
         finally:
             config._attn_implementation_internal = attention

@@ -106,7 +106,11 @@ def named(stages: Sequence[Stage]) -> dict[str, torch.nn.Parameter]:
 
 def gradients(stages: Sequence[Stage], tokens: torch.Tensor) -> dict[str, torch.Tensor]:
     parameters = named(stages)
-    return dict(zip(parameters, torch.autograd.grad(chain(stages, tokens), list(parameters.values())), strict=True))
+    chain(stages, tokens).backward()
+    found = {name: parameter.grad for name, parameter in parameters.items()}
+    for parameter in parameters.values():
+        parameter.grad = None
+    return found
 
 
 def disturb(stages: Sequence[Stage]) -> None:

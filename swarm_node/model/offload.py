@@ -1,0 +1,26 @@
+"""Lets what a microbatch keeps for its backward pass wait in RAM."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def kept_in_ram() -> AbstractContextManager[Any]:
+    """As torch's `save_on_cpu`, which however waits for the card at every tensor."""
+    return torch.autograd.graph.saved_tensors_hooks(_to_ram, _to_device)
+
+
+def _to_ram(tensor: Tensor) -> tuple[Tensor, torch.device]:
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    return copy.copy_(tensor.detach(), non_blocking=True), tensor.device
+
+
+def _to_device(kept: tuple[Tensor, torch.device]) -> Tensor:
+    return kept[0].to(kept[1], non_blocking=True)
+
+
+def drop_values(tensor: Tensor) -> None:
+    """Frees a tensor's memory. It keeps its shape and its place in the graph, which is all that a backward needs."""
+    tensor.data = tensor.new_zeros(()).expand(tensor.shape)
