@@ -59,7 +59,7 @@ def record_first_microbatch(out):
         if replica.tokens and not path.exists():
             named = zip(replica.stage.names, replica.stage.trainable, strict=True)
             torch.save({name: (value.detach().clone(), value.grad.clone()) for name, value in named}, path)
-        original(replica, tokens)
+        return original(replica, tokens)
 
     async def process(original, worker, request, inputs, targets):
         outcome, path = await original(worker, request, inputs, targets), Path(out, "first.npz")

@@ -29,9 +29,13 @@ class Port:
     def loss(self, loss: Tensor) -> Tensor:
         return loss.detach().to("cpu", non_blocking=True)
 
+    def total(self, value: Tensor) -> Tensor:
+        """Over the devices that share a microbatch's rows."""
+        return value
+
     def _upload(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
         if self.device.type == "cpu":
             return torch.from_numpy(array.copy())
-        staged = torch.empty(array.shape, dtype=dtype, pin_memory=True)
+        staged = torch.empty(array.shape, dtype=dtype, pin_memory=self.device.type == "cuda")
         staged.numpy()[...] = array
         return staged.to(self.device, non_blocking=True)

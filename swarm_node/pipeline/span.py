@@ -1,5 +1,6 @@
 """The forward and backward passes of the stages that a peer hosts. Everything here runs on the compute thread."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,12 +12,15 @@ from torch import Tensor
 from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision
 from swarm_node.data.marks import read_labels, unmarked
+from swarm_node.model.offload import drop_values
+from swarm_node.pipeline.overflow import ForwardWatch, LossScale
 from swarm_node.pipeline.port import Port
-from swarm_node.replica.replica import Replica, Version
+from swarm_node.replica.replica import Replica, Step, Version
 from swarm_node.roster.heartbeat import Gauges
 
-_FP16_SCALE = 2.0**14
-_GROW_SCALE_AFTER = 500
+log = logging.getLogger(__name__)
+
+_SKIPS_TO_MENTION = 10  # more than the loss scale needs to reach its floor
 
 # Token ids for the first stage, and encoded activations for any other.
 Inputs = np.ndarray | memoryview
@@ -44,12 +48,36 @@ class StageChain:
         self._port = port
         self._codecs = run.config.compression
         self._tokens = run.config.microbatch_tokens
-        # Gradients travel unscaled, so each peer chooses its precision and its scale alone.
-        self._scaled = precision == "fp16"
-        self._scale = _FP16_SCALE if self._scaled else 1.0
-        self._calm_steps = 0
+        self._scale = LossScale(precision)
+        self._watch = ForwardWatch(port) if precision == "fp16" else None
+        self._skipped = 0
 
     def _start(self, stages: Sequence[int], inputs: Inputs, targets: np.ndarray | None, train: bool) -> Flight:
+        """A forward pass. One that overflows fp16 is done again in a wider type, which stays if it helps."""
+        flight, watch = self._forward(stages, inputs, targets, train), self._watch
+        with self._abandoning(flight):
+            assert flight.outputs is not None
+            if not (watch and watch.caught(flight.outputs)):
+                return flight
+        self.abandon(flight)
+        self._compute_in(watch.wider)
+        try:
+            flight = self._forward(stages, inputs, targets, train)
+            with self._abandoning(flight):
+                assert flight.outputs is not None
+                if watch.is_finite(flight.outputs):
+                    log.warning("The model overflows fp16, so this peer computes in %s from now on.", watch.wider)
+                    self._watch = None
+        finally:
+            if self._watch:
+                self._compute_in("fp16")
+        return flight
+
+    def _compute_in(self, precision: Precision) -> None:
+        for replica in self.replicas.values():
+            replica.stage.compute_in(precision)
+
+    def _forward(self, stages: Sequence[int], inputs: Inputs, targets: np.ndarray | None, train: bool) -> Flight:
         flight = Flight()
         with self._abandoning(flight), torch.set_grad_enabled(train):
             if isinstance(inputs, np.ndarray):
@@ -93,7 +121,12 @@ class StageChain:
         flight = self._start(stages, inputs, targets, train)
         assert flight.outputs is not None
         with self._abandoning(flight):
-            return flight, self._port.encode(self._codecs.activations, flight.outputs)
+            activations = self._port.encode(self._codecs.activations, flight.outputs)
+            if train:
+                drop_values(flight.outputs)
+                if flight.inputs is not None and flight.inputs.requires_grad and flight.pins[0][0].stage.offload:
+                    drop_values(flight.inputs)
+            return flight, activations
 
     def backward(self, flight: Flight, reply: Sequence[memoryview]) -> Reply:
         with self._finishing(flight):
@@ -114,10 +147,10 @@ class StageChain:
 
     def _decode_gradient(self, data: memoryview) -> Tensor:
         gradient = self._port.decode(self._codecs.gradients, data)
-        return gradient.mul_(self._scale) if self._scaled else gradient
+        return gradient.mul_(self._scale.value) if self._scale.enabled else gradient
 
     def _loss_weight(self) -> Tensor:
-        return torch.full((), self._scale * self._port.share, device=self._port.device)
+        return torch.full((), self._scale.value * self._port.share, device=self._port.device)
 
     @contextmanager
     def _finishing(self, flight: Flight) -> Iterator[None]:
@@ -125,7 +158,7 @@ class StageChain:
         try:
             for replica, version in flight.pins:
                 replica.activate(version)
-                replica.expect_gradients(self._scale)
+                replica.expect_gradients(self._scale.value)
             yield
             for replica, _ in flight.pins:
                 replica.count_backward(self._tokens, flight.counted_share)
@@ -143,29 +176,25 @@ class StageChain:
         return [] if flight.inputs.grad is None else self._reply(flight.inputs, flight.inputs.grad)
 
     def _reply(self, inputs: Tensor, gradient: Tensor) -> Reply:
-        return [self._port.encode(self._codecs.gradients, gradient.div_(self._scale) if self._scaled else gradient)]
+        unscaled = gradient.div_(self._scale.value) if self._scale.enabled else gradient
+        return [self._port.encode(self._codecs.gradients, unscaled)]
 
     def step(self, swarm_tokens: int) -> None:
-        if self._scaled:
-            self._adapt_scale()
-        for replica in self.replicas.values():
-            replica.step_if_due(swarm_tokens)
+        steps = {stage: replica.step_if_due(swarm_tokens) for stage, replica in self.replicas.items()}
+        self._scale.update(steps)
+        if Step.SKIPPED in steps.values():
+            self._skipped += 1
+            if self._skipped == _SKIPS_TO_MENTION:
+                log.warning(
+                    "The gradients of %d steps in a row were not finite, so none was taken. "
+                    "If the loss is not finite either, the run has diverged and needs a lower training.lr.",
+                    self._skipped,
+                )
+        elif Step.TAKEN in steps.values():
+            self._skipped = 0
 
     def gauges(self) -> Gauges:
         """Waits for the device."""
         routers = [replica.stage.routers for replica in self.replicas.values() if replica.stage.routers]
         loads = [load for own in routers for load in own.extreme_loads()]
         return Gauges(least_expert_load=min(loads, default=None), most_expert_load=max(loads, default=None))
-
-    def _adapt_scale(self) -> None:
-        # The verdict on the step before, which the device has long finished.
-        replicas = self.replicas.values()
-        verdicts = [bool(replica.overflowed) for replica in replicas if replica.overflowed is not None]
-        for replica in replicas:
-            replica.overflowed = None
-        if any(verdicts):
-            self._scale, self._calm_steps = max(self._scale / 4, 2.0**-4), 0
-        elif verdicts:
-            self._calm_steps += 1
-            if self._calm_steps % _GROW_SCALE_AFTER == 0:
-                self._scale = min(self._scale * 2, 2.0**24)

@@ -22,14 +22,14 @@ class Weights(Protocol):
     counted: int  # those of the tokens that counted towards the loss
     steps: int
 
-    def read(self, out: np.ndarray | None = None) -> np.ndarray: ...
+    def read(self) -> np.ndarray: ...
 
     def add(self, change: np.ndarray) -> None: ...
 
     def assign(self, weights: np.ndarray) -> None: ...
 
     def optimizer_state(self) -> tuple[dict[str, np.ndarray], int]:
-        """A copy, and the steps that went into it."""
+        """Arrays that another thread may write out, and the steps that went into them."""
 
 
 class Handle:
@@ -49,9 +49,8 @@ class Handle:
     def steps(self) -> int:
         return self._weights.steps
 
-    async def snapshot(self, out: np.ndarray | None = None) -> tuple[np.ndarray, int, int]:
-        """The weights, and the tokens and steps behind them. `out` is filled piece by piece, so it may map a file."""
-        return await self._compute.run(Priority.OUTER, lambda: (self._weights.read(out), self.tokens, self.steps))
+    async def snapshot(self) -> tuple[np.ndarray, int, int]:
+        return await self._compute.run(Priority.OUTER, lambda: (self._weights.read(), self.tokens, self.steps))
 
     async def shift(self, change: np.ndarray) -> None:
         await self._compute.run(Priority.OUTER, lambda: self._weights.add(change))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -41,8 +41,23 @@ def muon_updates(directions: Tensor, dtype: torch.dtype) -> Tensor:
     return updates.mul_(0.2 * math.sqrt(max(directions.shape[-2:]))).reshape(directions.shape)
 
 
+def muon_batches(config: TrainingConfig, weights: Sequence[Tensor], block_matrices: Sequence[bool]) -> list[list[int]]:
+    """The indices of the tensors that Muon takes, in batches of one shape."""
+    by_shape = defaultdict(list)
+    for index, (weight, is_matrix) in enumerate(zip(weights, block_matrices, strict=True)):
+        if is_matrix and config.optimizer == "muon":
+            by_shape[weight.shape].append(index)
+    batches = []
+    for shape, indices in by_shape.items():
+        size = max(1, _ELEMENTS_A_BATCH // shape.numel())
+        batches += [indices[start : start + size] for start in range(0, len(indices), size)]
+    return batches
+
+
 class Optimizer(Protocol):
-    def step(self, lr: float) -> None: ...
+    @property
+    def step(self) -> Callable[..., None]:
+        """Takes the learning rate first."""
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by names that stay the same for a run's stage."""
@@ -65,18 +80,14 @@ class InnerOptimizer:
         self._config = config
         self._muon_dtype = muon_dtype
         self._parameters = [nn.Parameter(weight) for weight in weights]
-        by_shape, rest = defaultdict(list), []
-        for parameter, gradient, is_matrix in zip(self._parameters, gradients, block_matrices, strict=True):
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient
-            if is_matrix and config.optimizer == "muon":
-                by_shape[parameter.shape].append(parameter)
-            else:
-                rest.append(parameter)
+        others = dict(enumerate(self._parameters))
         self._muon: list[tuple[list[nn.Parameter], Tensor]] = []
-        for shape, matrices in by_shape.items():
-            size = max(1, _ELEMENTS_A_BATCH // shape.numel())
-            for batch in (matrices[start : start + size] for start in range(0, len(matrices), size)):
-                self._muon.append((batch, batch[0].new_zeros((len(batch), *shape))))
+        for indices in muon_batches(config, weights, block_matrices):
+            batch = [others.pop(index) for index in indices]
+            self._muon.append((batch, batch[0].new_zeros((len(batch), *batch[0].shape))))
+        rest = list(others.values())
         groups = [
             {"params": [p for p in rest if p.ndim >= 2], "weight_decay": config.weight_decay},
             {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},

@@ -1,8 +1,9 @@
 """One peer's copy of one stage: its weights, their versions, and the inner step."""
 
 import logging
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 import numpy as np
@@ -11,19 +12,26 @@ import torch
 from torch import Tensor
 
 from swarm_node.config.schema import Precision, TrainingConfig
+from swarm_node.model.gradients import sum_gradients_in
+from swarm_node.model.memory import PIECE
 from swarm_node.model.stage import Stage
 from swarm_node.replica.optimizer import InnerOptimizer, Optimizer, learning_rate
 
 log = logging.getLogger(__name__)
 
-_COPY_ELEMENTS = 1 << 22
 # An optimizer without history takes full-sized steps in noisy directions, which would set a trained model back.
 _FRESH_STEPS = 10
 
 
+class Step(Enum):
+    NOT_DUE = auto()
+    TAKEN = auto()
+    SKIPPED = auto()  # its gradient was not finite
+
+
 @dataclass(eq=False)
 class Version:
-    flat: Tensor
+    flat: Tensor  # the memory behind the views
     views: list[Tensor]
     users: int = 0
 
@@ -40,23 +48,35 @@ class Replica:
         self.tokens = 0
         self.counted = 0
         self.steps = 0
-        self.overflowed: Tensor | None = None
         self._config = config
+        self._precision = precision
         self._shapes = [parameter.shape for parameter in stage.trainable]
-        self._master = self._version(torch.cat([parameter.detach().reshape(-1) for parameter in stage.trainable]))
         self._active: Version | None = None
-        self.activate(self._master)
-        self._versions = [self._version(self._master.flat.clone()) for _ in range(2 * versioned)]
-        self._current = self._versions[0] if versioned else self._master
+        self._master = self._make_master()
+        self._versions = self._make_versions(versioned)
+        self._current = self._versions[0] if self._versions else self._master
         self._stale = False
-        self._gradients = self._version(torch.zeros_like(self._master.flat))
+        if self._versions:
+            self._publish(self._current)
+        self._gradients = self._version(stage.trainable[0].new_zeros(len(self._master.flat), dtype=torch.float32))
         for parameter, gradient in zip(stage.trainable, self._gradients.views, strict=True):
-            parameter.grad = gradient
+            sum_gradients_in(parameter, gradient)
         self._optimizer = self._make_optimizer(torch.bfloat16 if precision == "bf16" else torch.float32)
         self._accumulated = 0
         self._accumulated_shares = 0.0
         self._gradient_scale = 1.0
         self._experience = 0
+
+    def _make_master(self) -> Version:
+        return self._version(torch.cat([parameter.detach().reshape(-1) for parameter in self.stage.trainable]))
+
+    def _make_versions(self, versioned: bool) -> list[Version]:
+        """What microbatches compute with, if not with the master weights themselves."""
+        self.activate(self._master)
+        return [self._version(torch.empty_like(self._master.flat)) for _ in range(2 * versioned)]
+
+    def _publish(self, version: Version) -> None:
+        version.flat.copy_(self._master.flat)
 
     def _make_optimizer(self, muon_dtype: torch.dtype) -> Optimizer:
         weights, gradients = self._master.views, self._gradients.views
@@ -75,7 +95,7 @@ class Replica:
     def pin(self) -> Version:
         """The newest weights, held as they are until `unpin`."""
         if self._stale and (free := self._free_version()):
-            free.flat.copy_(self._master.flat)
+            self._publish(free)
             self._current, self._stale = free, False
         self._current.users += 1
         self.activate(self._current)
@@ -105,26 +125,35 @@ class Replica:
         self._accumulated, self._accumulated_shares = 0, 0.0
 
     @torch.no_grad()
-    def step_if_due(self, swarm_tokens: int) -> None:
+    def step_if_due(self, swarm_tokens: int) -> Step:
         """A step that would need a third version is put off, and gradients go on adding up."""
         config, free = self._config, self._free_version()
         if self._accumulated < config.microbatches_per_step or free is None:
-            return
-        self._normalise_gradients()
+            return Step.NOT_DUE
         waiting = sum(version.users for version in self._versions)
         # Those in flight show how stale the next gradients will be, so forwards run that far ahead on the last update.
         ahead = min(1, waiting / config.microbatches_per_step) if config.predict_weights else 0
-        if ahead:
-            free.flat.copy_(self._master.flat)
-        self._experience += 1
-        self._optimizer.step(learning_rate(config, swarm_tokens) * self._caution(swarm_tokens))
-        if ahead:
-            free.flat.lerp_(self._master.flat, 1 + ahead)
-        elif free is not self._master:
-            free.flat.copy_(self._master.flat)
+        try:
+            if not self._normalise_gradients():
+                return Step.SKIPPED
+            self._experience += 1
+            self._stale = bool(self._versions)  # should the device run out of memory half-way
+            self._update(learning_rate(config, swarm_tokens) * self._caution(swarm_tokens), free, ahead)
+        finally:
+            self.drop_gradients()
         self._current, self._stale = free, False
-        self.drop_gradients()
         self.steps += 1
+        return Step.TAKEN
+
+    def _update(self, lr: float, version: Version, ahead: float) -> None:
+        """Steps, and leaves in `version` the new weights, `ahead` of an update further on."""
+        if ahead:
+            self._publish(version)
+        self._optimizer.step(lr)
+        if ahead:
+            version.flat.lerp_(self._master.flat, 1 + ahead)
+        elif version is not self._master:
+            self._publish(version)
 
     def _caution(self, swarm_tokens: int) -> float:
         warming_up = swarm_tokens <= self._config.warmup_fraction * self._config.total_tokens
@@ -134,41 +163,34 @@ class Replica:
         """Returns their squared norm. Where devices share a stage, this is when they add up their parts."""
         return self._gradients.flat.dot(self._gradients.flat)
 
-    def _normalise_gradients(self) -> None:
-        """Take the mean and clip it, or zero it if it is not finite, without waiting for the device."""
-        flat, share = self._gradients.flat, 1 / (self._accumulated_shares * self._gradient_scale)
-        norm = self._complete_gradients().sqrt() * share
-        factor = (self._config.clip_norm / (norm + 1e-6)).clamp(max=1) if self._config.clip_norm else norm.new_ones(())
-        self.overflowed = ~norm.isfinite()
-        flat.mul_(torch.where(self.overflowed, 0, factor * share))
-        if flat.is_cuda or self.overflowed:
-            flat.nan_to_num_(0)
+    def _normalise_gradients(self) -> bool:
+        """Takes the mean and clips it. Returns whether it is finite, for which a step waits for the device once."""
+        share = 1 / (self._accumulated_shares * self._gradient_scale)
+        norm = math.sqrt(self._complete_gradients()) * share
+        if not math.isfinite(norm):
+            return False
+        clip = self._config.clip_norm
+        self._gradients.flat.mul_(share * (min(1, clip / (norm + 1e-6)) if clip else 1))
+        return True
 
-    def _pieces(self, array: np.ndarray) -> Iterator[tuple[Tensor, np.ndarray]]:
-        """The weights beside the same part of `array`, which may be a file that is too large to copy."""
-        for start in range(0, len(self._master.flat), _COPY_ELEMENTS):
-            yield self._master.flat[start : start + _COPY_ELEMENTS], array[start : start + _COPY_ELEMENTS]
-
-    def read(self, out: np.ndarray | None = None) -> np.ndarray:
-        out = np.empty(len(self._master.flat), np.float32) if out is None else out
-        for weights, part in self._pieces(out):
-            torch.from_numpy(part).copy_(weights)
-        return out
+    def read(self) -> np.ndarray:
+        return self._master.flat.to("cpu", copy=True).numpy()
 
     def add(self, change: np.ndarray) -> None:
-        for weights, part in self._pieces(change):
-            weights.add_(torch.tensor(part, device=weights.device))
+        for weights, part in zip(self._master.flat.split(PIECE), torch.from_numpy(change).split(PIECE), strict=True):
+            weights.add_(part.to(weights.device))
         self._stale = bool(self._versions)
 
     def assign(self, weights: np.ndarray) -> None:
-        for ours, part in self._pieces(weights):
-            ours.copy_(torch.tensor(part))
+        self._master.flat.copy_(torch.from_numpy(weights))
         self._stale = bool(self._versions)
         self.drop_gradients()
 
     def optimizer_state(self) -> tuple[dict[str, np.ndarray], int]:
-        state = {name: value.to("cpu", copy=True).numpy() for name, value in self._optimizer.state().items()}
-        return state, self._experience
+        return {name: self._for_saving(value) for name, value in self._optimizer.state().items()}, self._experience
+
+    def _for_saving(self, state: Tensor) -> np.ndarray:
+        return state.to("cpu", copy=True).numpy()
 
     def load_optimizer(self, path: Path) -> None:
         """It is only a help, so a file that is absent or damaged means a fresh optimizer."""
@@ -176,7 +198,7 @@ class Replica:
         try:
             with safetensors.safe_open(path, "pt") as file:
                 for name, value in state.items():
-                    if not value.copy_(file.get_tensor(name)).isfinite().all():
+                    if not value.copy_(file.get_tensor(name)).sum().isfinite():
                         raise ValueError("not finite")
                 self._experience = int(file.metadata()["steps"])
         except FileNotFoundError:

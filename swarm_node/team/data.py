@@ -41,9 +41,11 @@ class _RowPort(Port):
         return super().encode(codec, whole)
 
     def loss(self, loss: Tensor) -> Tensor:
-        mean = loss.detach() * self.share
-        dist.all_reduce(mean)
-        return super().loss(mean)
+        return super().loss(self.total(loss.detach() * self.share))
+
+    def total(self, value: Tensor) -> Tensor:
+        dist.all_reduce(value)
+        return value
 
 
 class _Share(torch.optim.Optimizer):

@@ -191,20 +191,16 @@ class _Weights:
         self._team = team
         self._index = index
 
-    def read(self, out: np.ndarray | None = None) -> np.ndarray:
-        weights = self._team.call("read", self._index)[0]
-        if out is None:
-            return weights
-        out[:] = weights
-        return out
+    def read(self) -> np.ndarray:
+        return self._team.call("read", self._index)[0]
 
     def add(self, change: np.ndarray) -> None:
         with contextlib.suppress(Stopped):
-            self._team.call("add", self._index, np.asarray(change))
+            self._team.call("add", self._index, change)
 
     def assign(self, weights: np.ndarray) -> None:
         with contextlib.suppress(Stopped):
-            self._team.call("assign", self._index, np.asarray(weights))
+            self._team.call("assign", self._index, weights)
 
     def optimizer_state(self) -> tuple[dict[str, np.ndarray], int]:
         try:

@@ -142,11 +142,11 @@ class _TensorReplica(Replica):
                 "Use --parallel data, or start a peer for each device."
             )
 
-    def read(self, out: np.ndarray | None = None) -> np.ndarray:
+    def read(self) -> np.ndarray:
         wholes = (
             _gather(part, axis).flatten().cpu() for part, axis in zip(self._master.views, self._axes, strict=True)
         )
-        return np.concatenate([whole.numpy() for whole in wholes], out=out)
+        return torch.cat(list(wholes)).numpy()
 
     def _ours(self, flat: np.ndarray) -> np.ndarray:
         wholes = torch.from_numpy(flat).split([shape.numel() for shape in self._whole_shapes])

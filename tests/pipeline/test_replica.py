@@ -2,14 +2,13 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from swarm_node.config.schema import TrainingConfig
 from swarm_node.replica.optimizer import InnerOptimizer, learning_rate
-from swarm_node.replica.replica import Replica
+from swarm_node.replica.replica import Replica, Step
 
 
 class Toy(nn.Sequential):
@@ -83,8 +82,7 @@ def test_a_gradient_that_overflowed_leaves_the_weights_finite():
     (replica.stage(torch.randn(4, 8)).sum() * torch.inf).backward()
     replica.count_backward(4)
     replica.unpin(version)
-    replica.step_if_due(tokens)
-    assert replica.overflowed
+    assert replica.step_if_due(tokens) is Step.SKIPPED
     assert replica.pin().flat.isfinite().all()
 
 
@@ -107,15 +105,3 @@ def test_muon_follows_torchs(shape):
 def test_the_rate_warms_up_and_decays_with_tokens():
     config = TrainingConfig(total_tokens=1000, lr=2, warmup_fraction=0.1, final_lr_fraction=0.25)
     assert [learning_rate(config, tokens) for tokens in (50, 100, 550, 1000, 2000)] == [1, 2, 1.25, 0.5, 0.5]
-
-
-def test_weights_pass_through_mapped_files_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("swarm_node.replica.replica._COPY_ELEMENTS", 50)
-    replica, _ = make()
-    start = nn.utils.parameters_to_vector(Toy().parameters()).detach().numpy()
-    replica.read(np.memmap(tmp_path / "weights", np.float32, "w+", shape=start.shape))
-    stored = np.memmap(tmp_path / "weights", np.float32, "r")
-    replica.add(stored)
-    np.testing.assert_array_equal(replica.read(), 2 * start)
-    replica.assign(stored)
-    np.testing.assert_array_equal(replica.read(), start)
