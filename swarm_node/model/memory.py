@@ -1,25 +1,46 @@
-"""How much memory a span needs. Plain arithmetic on the run's numbers: no model is built."""
+"""How much memory a span needs, and the fastest way to host it. Plain arithmetic on the run's numbers."""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from swarm_node.config.run import Run
+from swarm_node.config.run import Run, StageSpec
 from swarm_node.config.schema import Precision
-from swarm_node.model.layout import is_block_matrix
+from swarm_node.model.layout import is_block_matrix, nf4_bytes
 from swarm_node.settings import Parallel
 
+MAX_IN_FLIGHT = 16
 PIECE = 1 << 22  # elements that move between RAM and a device at once
 
-# A snapshot and a residual in fp32, and the residual of a slice, which is at most half the stage. Commits are on disk.
-_HOST_BYTES_AN_ELEMENT = 4 + 4 + 2
-# While a slice is averaged: its next residual, and everyone's encoded parts.
-_AVERAGING_BYTES_AN_ELEMENT = 2 + 1
+_OUTER_STEP_BUFFERS = 50 << 20
+# Three states of weights and momentum, the optimizer twice while it is replaced, and recent and spooled deltas.
+_DISK_BYTES_AN_ELEMENT = 3 * 8 + 2 * 8 + 10 + 4
 # Log-probabilities, their gradient and the logits' gradient, all fp32 and alive together.
 _BYTES_A_LOGIT = 12
 _LOGITS_A_CHUNK = 1 << 24
 # Room for cuBLAS, and for what the caching allocator cannot reuse.
 _CUDA_WORKSPACE = 64 << 20
 _CUDA_SLACK = 1.05
+# Assumed, to rank the ways of hosting a span: 15 TFLOP/s against 8 GB/s between RAM and the card.
+_FLOPS_A_BYTE_MOVED = 15e12 / 8e9
+
+
+class Load(NamedTuple):
+    """A way to host a span. None of it changes what the peer computes."""
+
+    in_flight: int  # microbatches between their forward and their backward
+    recompute: bool = False  # only the blocks' inputs wait for the backward pass
+    lean: bool = False  # master weights and optimizer lie in RAM
+    offload: bool = False  # with `recompute`: those inputs wait in RAM
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Peak bytes beyond what the idle process holds: on each device, in RAM and on disk."""
+
+    device: int
+    host: int
+    disk: int
 
 
 def loss_chunk_tokens(vocab_size: int) -> int:
@@ -32,23 +53,21 @@ def activation_key(device_type: str, precision: Precision) -> str:
 
 
 @dataclass(frozen=True)
-class MemoryPlan:
-    """Peak bytes beyond what the idle process holds, on each device and on the host. On a CPU they are one memory."""
-
-    device: int
-    host: int
-
-
-@dataclass(frozen=True)
 class _StageNeeds:
+    blocks: int
+    # Elements.
     trained: int
     held: int  # of those, on one device
-    weights: int  # with gradients and the frozen base
+    vectors: int  # of those, in tensors that stay in fp32
+    largest_matrix: int  # of a block, that is trained
+    largest_muon: int  # that Muon orthogonalises at once
+    largest_quantised: int
+    # Bytes.
+    frozen: int
     optimizer: int
-    largest_tensor: int
-    blocks: int
-    kept: int
+    kept: int  # by a microbatch, in all blocks
     kept_by_a_block: int
+    casts: int  # of `kept`, what autocast made of fp32 weights
 
 
 class MemoryPlanner:
@@ -56,67 +75,172 @@ class MemoryPlanner:
         self, run: Run, device_type: str, precision: Precision, devices: int = 1, parallel: Parallel = "data"
     ) -> None:
         self._run = run
-        self._cuda = device_type == "cuda"
-        self._half = precision != "fp32"
+        self._device_type = device_type
+        self._precision: Precision = precision
+        self._itemsize = 4 if precision == "fp32" else 2
         self._devices = devices
-        self._stages = []
+        self._parallel = parallel
         rows = run.config.training.microbatch_size
         self._row_share = math.ceil(rows / devices) / rows if parallel == "data" else 1
-        for stage in run.model.stages:
-            sizes = [math.prod(shape) for _, shape in stage.layout]
-            anatomy = run.model.anatomy
-            matrices = sum(math.prod(shape) for name, shape in stage.layout if is_block_matrix(anatomy, name, shape))
-            others = sum(sizes) - matrices
-            if parallel == "tensor":
-                matrices //= devices
-            held = matrices + others
-            weights = 8 * held + (2 if self._half else 4) * stage.frozen
-            optimizer = 8 * others + (4 if run.config.training.optimizer == "muon" else 8) * matrices
-            if parallel == "data":  # whole tensors are shared out, so the largest may outweigh an even share
-                optimizer = min(optimizer, max(optimizer // devices, 8 * max(sizes, default=0)))
-            kept = stage.activations.get(activation_key(device_type, precision), (0, 0))
-            blocks = stage.blocks[1] - stage.blocks[0]
-            largest, ours = max(sizes, default=0), (int(size * self._row_share) for size in kept)
-            self._stages.append(_StageNeeds(sum(sizes), held, weights, optimizer, largest, blocks, *ours))
+        self._tokens = int(run.config.microbatch_tokens * self._row_share)
+        self._hidden = 4 * self._tokens * run.model.width
+        self._stages = [self._needs(stage) for stage in run.model.stages]
 
-    def plan(self, lo: int, hi: int, in_flight: int, recompute: bool) -> MemoryPlan:
-        """For stages `lo:hi`, with `in_flight` microbatches between their forward and their backward."""
-        stages = self._stages[lo:hi]
+    def _needs(self, stage: StageSpec) -> _StageNeeds:
+        anatomy, muon = self._run.model.anatomy, self._run.config.training.optimizer == "muon"
+        shares = self._devices if self._parallel == "tensor" else 1
+        shapes = [shape for name, shape in stage.layout if is_block_matrix(anatomy, name, shape)]
+        sizes = [math.prod(shape) for _, shape in stage.layout]
+        in_blocks = [math.prod(s) for name, s in stage.layout if len(s) > 1 and name.startswith(anatomy.blocks + ".")]
+        matrices = sum(map(math.prod, shapes))
+        others = sum(sizes) - matrices
+        optimizer = 8 * others + (4 if muon else 8) * matrices // shares
+        if self._parallel == "data":  # whole tensors are shared out, so the largest may outweigh an even share
+            optimizer = min(optimizer, max(optimizer // self._devices, 8 * max(sizes, default=0)))
+        blocks, quantised = stage.blocks[1] - stage.blocks[0], sum(stage.quantised)
+        kept, by_a_block = stage.activations.get(activation_key(self._device_type, self._precision), (0, 0))
+        casts = min(kept, 2 * sum(in_blocks)) if self._itemsize == 2 else 0
+        return _StageNeeds(
+            blocks=blocks,
+            trained=sum(sizes),
+            held=matrices // shares + others,
+            vectors=sum(math.prod(shape) for _, shape in stage.layout if len(shape) < 2),
+            largest_matrix=max(in_blocks, default=0) // shares,
+            largest_muon=max((math.prod(shape[-2:]) for shape in shapes if muon), default=0),
+            largest_quantised=max(stage.quantised, default=0),
+            frozen=nf4_bytes(quantised) + self._itemsize * (stage.frozen - quantised),
+            optimizer=optimizer,
+            kept=int((kept - casts) * self._row_share),
+            kept_by_a_block=int(max(0, by_a_block - casts // blocks) * self._row_share),
+            casts=casts,
+        )
+
+    def plan(
+        self, lo: int, hi: int, in_flight: int, recompute: bool = False, lean: bool = False, offload: bool = False
+    ) -> MemoryPlan:
+        """For stages `lo:hi` under a `Load`."""
+        load, stages = Load(in_flight, recompute, lean, offload), self._stages[lo:hi]
         ends_model = hi == len(self._stages)
-        trained = sum(stage.trained for stage in stages)
-        hidden = 4 * self._run.config.microbatch_tokens * self._run.model.width
-
-        device = sum(stage.weights + stage.optimizer for stage in stages)
-        if not ends_model:
-            device += 8 * sum(stage.held for stage in stages)  # the two versions that microbatches in flight may hold
-
-        block = max(stage.kept_by_a_block for stage in stages)
-        if self._run.model.reversible and not ends_model:
-            device += block + 6 * hidden  # one block is undone at a time, and nothing waits on the device
-        else:
-            kept = sum(stage.blocks * hidden if recompute else stage.kept for stage in stages)
-            # A span that ends the model runs each backward straight after its forward; the others only queue.
-            device += kept * (1 if ends_model else in_flight) + 2 * hidden * in_flight
-
-        # A gradient exists by itself before it is added to the sum; under autocast, in both types.
-        gradient = (6 if self._half else 4) * max(stage.largest_tensor for stage in stages)
-        passing = gradient + block // 4 + (block if recompute else 0)
-        device += max(passing, self._loss_bytes(recompute)) if ends_model else passing
-
-        if self._cuda:
+        waiting, waiting_in_ram = self._waiting_bytes(stages, ends_model, load)
+        passing = self._backward_bytes(stages, ends_model, load)
+        if ends_model:  # nothing waits during its step
+            passing = waiting + max(passing, self._loss_bytes(load))
+            waiting = 0
+        device = self._resident_bytes(stages, ends_model, lean) + waiting + max(passing, self._step_bytes(stages, lean))
+        if self._device_type == "cuda":
             device = int(device * _CUDA_SLACK) + _CUDA_WORKSPACE
-        # After the averaging, the optimizers are copied to be saved, one stage at a time.
-        briefly = max(_AVERAGING_BYTES_AN_ELEMENT * trained, *(stage.optimizer for stage in stages))
-        if self._devices > 1:  # each device's process takes a whole stage through the host, to load it or to change it
-            briefly = self._devices * max(briefly, *(8 * stage.trained for stage in stages))
-        return MemoryPlan(device=device, host=_HOST_BYTES_AN_ELEMENT * trained + briefly)
 
-    def _loss_bytes(self, recompute: bool) -> int:
-        model, tokens = self._run.model, int(self._run.config.microbatch_tokens * self._row_share)
-        chunk = min(tokens, loss_chunk_tokens(model.vocab_size)) if recompute else tokens
+        others = self._stages[:lo] + self._stages[hi:]
+        backup = max((stage.trained for stage in others), default=0) // 2
+        disk = _DISK_BYTES_AN_ELEMENT * (sum(stage.trained for stage in stages) + backup)
+        return MemoryPlan(device, self._host_bytes(stages, load) + self._devices * waiting_in_ram, disk)
+
+    def _resident_bytes(self, stages: list[_StageNeeds], ends_model: bool, lean: bool) -> int:
+        """Gradients, weights in the versions that microbatches in flight may hold, and the optimizer."""
+        held, vectors = sum(stage.held for stage in stages), sum(stage.vectors for stage in stages)
+        if lean:
+            weights = (self._itemsize * (held - vectors) + 4 * vectors) * (1 if ends_model else 2)
+        else:
+            weights = 4 * held * (1 if ends_model else 3) + sum(stage.optimizer for stage in stages)
+        return 4 * held + weights + sum(stage.frozen for stage in stages)
+
+    def _waiting_bytes(self, stages: list[_StageNeeds], ends_model: bool, load: Load) -> tuple[int, int]:
+        """What microbatches keep for their backward passes, on the device and in RAM."""
+        if self._run.model.reversible and not ends_model:
+            return 0, 0
+        # A span that ends the model runs each backward straight after its forward; the others only queue.
+        count, blocks = 1 if ends_model else load.in_flight, sum(stage.blocks for stage in stages)
+        if load.offload:  # torch rounds pinned memory up to a power of two
+            return 0, count * blocks * (1 << (self._hidden - 1).bit_length())
+        if load.recompute:
+            return count * blocks * self._hidden, 0
+        return count * sum(stage.kept + (0 if load.lean else stage.casts) for stage in stages), 0
+
+    def _backward_bytes(self, stages: list[_StageNeeds], ends_model: bool, load: Load) -> int:
+        """What one block's backward pass needs besides."""
+        block = max(stage.kept_by_a_block for stage in stages)
+        casts = 0 if load.lean else max(stage.casts // stage.blocks for stage in stages)
+        undone = self._run.model.reversible and not ends_model
+        again = block + casts if load.recompute or undone else 0
+        gradient = self._gradient_bytes(load.lean) * max(stage.largest_matrix for stage in stages)
+        dequantised = self._itemsize * max(stage.largest_quantised for stage in stages)
+        return again + max(gradient + dequantised, block // 4) + (6 if undone else 3) * self._hidden
+
+    def _gradient_bytes(self, lean: bool) -> int:
+        """A gradient exists by itself before it is added to the sum; under autocast, in both types."""
+        return self._itemsize if lean or self._itemsize == 4 else 6
+
+    def _loss_bytes(self, load: Load) -> int:
+        model = self._run.model
+        chunk = min(self._tokens, loss_chunk_tokens(model.vocab_size)) if load.recompute else self._tokens
         logits = chunk * model.vocab_size
         head = 0 if self._run.config.model.lora else model.vocab_size * model.width
-        cast = 2 * head if self._half else 0
-        partial_sum = 4 * head if chunk < tokens else 0
+        cast = 2 * head if self._itemsize == 2 and not load.lean else 0
+        gradient = self._itemsize * logits + self._gradient_bytes(load.lean) * head
         norm = 3 * 4 * chunk * model.width
-        return max(_BYTES_A_LOGIT * logits, 4 * logits + 4 * head) + cast + partial_sum + norm
+        return max(_BYTES_A_LOGIT * logits + cast, gradient) + norm + 2 * self._hidden
+
+    def _step_bytes(self, stages: list[_StageNeeds], lean: bool) -> int:
+        matrix = max(stage.largest_muon for stage in stages)
+        newton_schulz = 8 if self._precision == "bf16" else 16
+        if lean:
+            return max(newton_schulz * matrix, 24 * min(PIECE, max(stage.trained for stage in stages)))
+        stacked = max(stage.largest_matrix for stage in stages) if matrix else 0
+        return (4 + newton_schulz) * stacked
+
+    def _host_bytes(self, stages: list[_StageNeeds], load: Load) -> int:
+        # An outer step holds one stage's weights at a time, and so does loading.
+        briefly = 4 * max(stage.trained for stage in stages)
+        if load.lean:
+            state = sum(4 * stage.trained + stage.optimizer for stage in stages)
+        else:  # the optimizers are copied to be saved, one stage at a time
+            state, briefly = 0, max(briefly, *(stage.optimizer for stage in stages))
+        if self._devices > 1:  # each device's process takes a whole stage through the host, to load it or to change it
+            briefly = self._devices * max(briefly, *(8 * stage.trained for stage in stages))
+        return state + briefly + _OUTER_STEP_BUFFERS
+
+    def slowdown(self, lo: int, hi: int, load: Load) -> float:
+        """The time of a microbatch, with its share of a step, over that with nothing recomputed or moved."""
+        stages, config = self._stages[lo:hi], self._run.config
+        flops = self._tokens * sum(stage.cost for stage in self._run.model.stages[lo:hi])
+        moved = 2 * self._hidden * sum(stage.blocks for stage in stages) if load.offload else 0.0
+        if load.lean:
+            state = sum(4 * stage.trained + stage.optimizer for stage in stages)
+            moved += 2 * state / config.training.microbatches_per_step
+        # Beside a frozen base's backward pass, which needs no weight gradients, a forward pass is a half.
+        forward = 1 / 2 if config.model.lora else 1 / 3
+        return 1 + forward * load.recompute + moved * _FLOPS_A_BYTE_MOVED / flops
+
+    def loads(self, lo: int, hi: int) -> list[Load]:
+        """Every way to host a span, fastest first. Too few in flight leave a peer idle while the later ones work."""
+        count, setting = len(self._stages), self._run.config.training.in_flight
+        enough = 1 if hi == count else setting or min(MAX_IN_FLIGHT, 2 + 2 * math.ceil((count - hi) / (hi - lo)))
+        loads = [
+            Load(in_flight, recompute, lean, offload)
+            for in_flight in range(max(MAX_IN_FLIGHT, setting or 0), 1 if hi - lo > 1 else 0, -1)
+            for lean in ((False, True) if self._devices == 1 else (False,))
+            for recompute, offload in ((False, False), (True, False), (True, True))
+        ]
+        return sorted(loads, key=lambda load: self.slowdown(lo, hi, load) * max(1, enough / load.in_flight))
+
+    def needs(self, lo: int, hi: int, load: Load) -> tuple[int, int]:
+        """Bytes to set against a device's memory, and against RAM. On a CPU they are one memory."""
+        plan = self.plan(lo, hi, *load)
+        together = self._devices * plan.device + plan.host
+        return (together, together) if self._device_type == "cpu" else (plan.device, plan.host)
+
+    def fastest(self, lo: int, hi: int, memory: int, ram: int) -> Load | None:
+        """What a peer picks, if anything fits."""
+        if self._resident_bytes(self._stages[lo:hi], True, self._devices == 1) > memory:
+            return None  # most spans of a large model: there is no need to try every load
+        for load in self.loads(lo, hi):
+            on_device, in_ram = self.needs(lo, hi, load)
+            if on_device <= memory and in_ram <= ram:
+                return load
+        return None
+
+    def lightest(self, lo: int, hi: int) -> Load:
+        """The load that needs the least of a device."""
+        loads = self.loads(lo, hi)
+        fewest = min(load.in_flight for load in loads)
+        return min((load for load in loads if load.in_flight == fewest), key=lambda load: self.needs(lo, hi, load))

@@ -1,7 +1,6 @@
 """What this machine can host, within the limits that its volunteer set."""
 
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -9,24 +8,14 @@ import torch
 from swarm_node.config.run import Run
 from swarm_node.errors import UserError
 from swarm_node.model.device import common_precision, free_memory
-from swarm_node.model.memory import MemoryPlanner
+from swarm_node.model.memory import Load, MemoryPlanner
 from swarm_node.placement import Span
 from swarm_node.settings import Resources
 from swarm_node.team.crew import Crew
 from swarm_node.text import size_text
 
-MAX_IN_FLIGHT = 16
-_FEWEST_IN_FLIGHT = 2
 _SHARE_OF_FREE = 0.9
-# Three states of weights and momentum, the optimizer twice while it is replaced, and recent deltas.
-_DISK_BYTES_AN_ELEMENT = 3 * 8 + 2 * 8 + 10
 _CACHE_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class Load:
-    in_flight: int
-    recompute: bool
 
 
 class Capacity:
@@ -36,7 +25,7 @@ class Capacity:
         self.precision = common_precision(run.config.training.precision, devices)
         self._run = run
         self._resources = resources
-        self._lightest = False
+        self._lightest = self._lighter_is_left = False
         parallel = self.crew.parallel if self.crew else "data"
         self._planner = MemoryPlanner(run, devices[0].type, self.precision, len(devices), parallel)
         self._memory = _limit(resources.memory, min(map(free_memory, devices)))
@@ -46,7 +35,7 @@ class Capacity:
         self.cache_bytes = min(_CACHE_BYTES, self._disk // 8)
         self._too_long: list[Span] = []
         self.pinned = self._pinned_span()
-        if self.pinned and (problem := self._problem(self.pinned, Load(1, True))):
+        if self.pinned and (problem := self._problem(self.pinned)):
             raise UserError(f"Blocks {self._blocks(self.pinned)} do not fit: {problem}, or choose fewer --blocks.")
         if not self.pinned and not any(hi > lo for lo, hi in enumerate(self.reach())):
             raise UserError(self._why_nothing_fits())
@@ -65,16 +54,15 @@ class Capacity:
             )
         return bounds.index(blocks[0]), bounds.index(blocks[1])
 
-    def _problem(self, span: Span, load: Load) -> str | None:
-        plan, stages = self._planner.plan(*span, load.in_flight, load.recompute), self._run.model.stages
-        on_cpu = self.devices[0].type == "cpu"
-        memory, ram = (len(self.devices) * plan.device + plan.host,) * 2 if on_cpu else (plan.device, plan.host)
-        backup = max((stage.size for stage in stages[: span[0]] + stages[span[1] :]), default=0) // 2
-        disk = _DISK_BYTES_AN_ELEMENT * (sum(stage.size for stage in stages[span[0] : span[1]]) + backup)
+    def _problem(self, span: Span) -> str | None:
+        """What keeps a span from fitting under any load."""
+        planner, (lo, hi) = self._planner, span
+        load = planner.fastest(lo, hi, self._memory, self._ram) or planner.lightest(lo, hi)
+        memory, ram = planner.needs(lo, hi, load)
         for what, flag, need, have in (
             ("memory", "--memory", memory, self._memory),
             ("RAM", "--ram", ram, self._ram),
-            ("disk", "--disk", disk, self._disk - self.cache_bytes),
+            ("disk", "--disk", planner.plan(lo, hi, *load).disk, self._disk - self.cache_bytes),
         ):
             if need > have:
                 return f"they need {size_text(need)} of {what} and may use {size_text(have)}. Free some or raise {flag}"
@@ -84,8 +72,7 @@ class Capacity:
         bounds, most = self._run.boundaries, self._resources.max_blocks
         failed = any(lo <= other_lo and other_hi <= hi for other_lo, other_hi in self._too_long)
         short_enough = most is None or bounds[hi] - bounds[lo] <= most
-        in_flight = _FEWEST_IN_FLIGHT if hi - lo > 1 else 1
-        return short_enough and not failed and self._problem((lo, hi), Load(in_flight, True)) is None
+        return short_enough and not failed and self._problem((lo, hi)) is None
 
     def reach(self) -> list[int]:
         count = len(self._run.model.stages)
@@ -98,26 +85,30 @@ class Capacity:
         fewest = min(hi - lo for lo, hi in (stage.blocks for stage in stages))
         if self._resources.max_blocks is not None and self._resources.max_blocks < fewest:
             return f"--max-blocks {self._resources.max_blocks} is less than the smallest stage. Give at least {fewest}."
-        lightest = min(range(len(stages)), key=lambda s: self._planner.plan(s, s + 1, 1, True).device)
-        span = (lightest, lightest + 1)
-        problem = self._problem(span, Load(1, True)) or "they are more than --max-blocks. Raise it"
+        lo = min(range(len(stages)), key=lambda lo: self._planner.needs(lo, lo + 1, self._planner.lightest(lo, lo + 1)))
+        span = (lo, lo + 1)
+        problem = self._problem(span) or "they are more than --max-blocks. Raise it"
         return (
             f"No stage of the model fits, not even blocks {self._blocks(span)}: {problem}, "
             "or ask the organiser for more stages."
         )
 
     def load_for(self, span: Span) -> Load:
-        """Recomputation costs a third more time, so it is used only when the span does not fit without."""
-        if self._lightest:
-            return Load(_FEWEST_IN_FLIGHT, True)
-        most = max(MAX_IN_FLIGHT, self._run.config.training.in_flight or 0)
-        loads = [Load(n, recompute) for recompute in (False, True) for n in range(most, _FEWEST_IN_FLIGHT - 1, -1)]
-        return next((load for load in loads if self._problem(span, load) is None), Load(1, True))
+        """The fastest that fits, unless that has run out of memory all the same."""
+        planner = self._planner
+        lightest = planner.lightest(*span)
+        if planner.needs(*span, lightest)[1] > self._ram:
+            lightest = Load(lightest.in_flight, recompute=True)
+        load = lightest if self._lightest else planner.fastest(*span, self._memory, self._ram) or lightest
+        # One device takes fewer in flight and recomputes as it goes. For anything else the span is loaded again.
+        saves_more = (load.lean, load.offload) < (lightest.lean, lightest.offload)
+        self._lighter_is_left = load != lightest if self.crew else saves_more
+        return load
 
     def lighten(self) -> bool:
-        """Whether a lighter load is left to try. One device tries those as it goes, but several must start again."""
-        untried, self._lightest = not self._lightest, self.crew is not None
-        return self._lightest and untried
+        """Whether a lighter load is left to try, which `load_for` then gives."""
+        self._lightest = self._lighter_is_left
+        return self._lightest
 
     def rule_out(self, span: Span) -> None:
         """The plan was wrong, or another program took the memory. This overrides --blocks."""

@@ -57,7 +57,7 @@ class Hosting:
         """Until cancelled. Raises `OutOfMemory` if even the lightest load does not fit."""
         capacity = self._capacity
         load = capacity.load_for(self.span)
-        job = Job(self._member.run, self.span, capacity.precision, load.recompute)
+        job = Job(self._member.run, self.span, capacity.precision, load.recompute, load.lean, load.offload)
         engine: Engine = Team(job, capacity.crew) if capacity.crew else OneDevice(job, capacity.devices[0])
         self._engine = engine
         try:

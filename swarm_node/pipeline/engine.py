@@ -19,6 +19,7 @@ from swarm_node.pipeline.port import Port
 from swarm_node.pipeline.reversible import ReversibleChain
 from swarm_node.pipeline.span import Inputs, Reply, StageChain
 from swarm_node.replica.handle import Weights
+from swarm_node.replica.lean import LeanReplica
 from swarm_node.replica.replica import Replica
 from swarm_node.roster.heartbeat import Gauges
 
@@ -29,6 +30,8 @@ class Job:
     span: tuple[int, int]
     precision: Precision
     recompute: bool
+    lean: bool = False
+    offload: bool = False
 
     @property
     def ends_model(self) -> bool:
@@ -91,11 +94,12 @@ class OneDevice:
 
     def _replica(self, index: int, files: Mapping[str, Path], initial: bool) -> Replica:
         stage = self._stage(index, files, initial)
-        return Replica(stage, self._job.run.config.training, self._job.precision, not self._job.ends_model)
+        kind = LeanReplica if self._job.lean else Replica
+        return kind(stage, self._job.run.config.training, self._job.precision, not self._job.ends_model)
 
     def load(self, index: int, files: Mapping[str, Path], initial: bool, optimizer: Path) -> Replica:
         replica = self.replicas[index] = self._replica(index, files, initial)
-        replica.stage.recompute = self._job.recompute
+        replica.stage.recompute, replica.stage.offload = self._job.recompute, self._job.offload
         replica.load_optimizer(optimizer)
         return replica
 

@@ -18,11 +18,11 @@ def make_run(folder, model, stages, codec="fp32", length=tiny.LENGTH, **training
     return run.model_copy(update={"config": config})
 
 
-def load(run, spans=None, kind=OneDevice, recompute=False, precision="fp32", device=tiny.CPU):
+def load(run, spans=None, kind=OneDevice, recompute=False, precision="fp32", device=tiny.CPU, **savings):
     """An engine for each span; by default for each stage."""
     engines = []
     for span in spans or [(stage, stage + 1) for stage in range(len(run.model.stages))]:
-        engines.append(kind(Job(run, span, precision, recompute), device))
+        engines.append(kind(Job(run, span, precision, recompute, **savings), device))
         for stage in range(*span):
             engines[-1].load(stage, {}, True, NO_OPTIMIZER)
     return engines
@@ -53,7 +53,7 @@ def stages(engines):
 
 
 def gradients(engines):
-    return {name: parameter.grad for name, parameter in tiny.named(stages(engines)).items()}
+    return {name: parameter.main_grad for name, parameter in tiny.named(stages(engines)).items()}
 
 
 def assert_same(ours, expected, tolerance=1e-4):
