@@ -20,6 +20,7 @@ PIECE_CHARACTERS = 1 << 16
 
 _UNREAD_FORMATS = {".zip", ".tar", ".tgz", ".7z", ".lz4", ".arrow", ".xlsx", ".xls", ".docx", ".pdf"}
 _TOKEN_FORMATS = {".bin", ".idx", ".npy", ".npz", ".pt"}
+_BINARY = "it is binary, such as token ids, and not text. Give the text itself."
 _FORMATS_HINT = "Give text, JSON, CSV or Parquet, plain or as .gz, .bz2, .xz or .zst."
 # Tokenizers start a word at its leading space, so a cut there changes no token.
 _LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
@@ -197,10 +198,10 @@ def _good_chunks(file: IO[str], source: str, faults: Faults) -> Iterator[str]:
     while chunk := file.read(half) + file.readline(half):
         if cause := encoding_fault(chunk):
             if format_of(source) in _TOKEN_FORMATS:
-                return faults.meet(source, "it is binary, such as token ids, and not text. Give the text itself.")
+                return faults.meet(source, _BINARY, whole_file=True)
             if "\0" in chunk:
                 before = chunk[: chunk.index("\0")].count("\n")
-                return faults.meet(f"{source}, line {number + before}", cause)
+                return faults.meet(f"{source}, line {number + before}", cause, whole_file=True)
             good = []
             for offset, line in enumerate(re.split("(?<=\n)", chunk)):
                 if cause := encoding_fault(line):

@@ -23,11 +23,11 @@ class Faults:
     first: str = ""
     last: str = ""
 
-    def meet(self, place: str, cause: object) -> None:
-        """Counts a bad record, or raises UserError."""
+    def meet(self, place: str, cause: object, *, whole_file: bool = False) -> None:
+        """Counts a bad record, or raises UserError. Skipping is no advice where the whole file is at fault."""
         self.last = f"{place}: {cause}"
         if not self.skip:
-            raise UserError(f"{self.last} {self.hint}".rstrip()) from None
+            raise UserError(self.last if whole_file else f"{self.last} {self.hint}".rstrip()) from None
         self.count += 1
         self.first = self.first or self.last
 
@@ -37,7 +37,7 @@ def encoding_fault(text: str) -> str | None:
     if "\0" in text:
         return (
             "it has NUL bytes, so it is UTF-16, or binary such as token ids, and not UTF-8 text. "
-            "Save it as UTF-8 text, which is tokenised here."
+            "Give the text itself. Save it as UTF-8."
         )
     if not text.isascii() and (found := _BAD_BYTE.search(text)):
         return f"the byte {ord(found[0]) & 0xFF:#04x} is not UTF-8 text. Save it as UTF-8."
