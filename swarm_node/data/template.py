@@ -68,6 +68,7 @@ class Template:
         sample = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _STAND_IN}]
         try:
             _, shown, tail = self.render(sample).rpartition(_STAND_IN)
+            between = self.render(sample * 2).partition(_STAND_IN)[2]
             # One that ignores `add_generation_prompt` may put the assistant's heading in the assistant's turn.
             self._prompts = self.render(sample[:1], prompt=True) != self.render(sample[:1])
         except BadRecord as error:
@@ -76,6 +77,8 @@ class Template:
             raise UserError(f"The chat template leaves out the assistant's `content`. {remedy}")
         ids, offsets = self._encode(tail)
         stop = next((index for index, token in enumerate(ids) if token in self._control), None)
+        if stop is not None and self._control.issuperset(ids) and between.startswith(tail):
+            stop = len(ids) - 1  # every turn ends with several, and the last of them is the end token
         self.stop_tokens: list[int] = [] if stop is None else [int(ids[stop])]
         closing = tail if stop is None else tail[: offsets[stop, 1]]
         self._closing = re.compile(r"\s*" + re.escape(closing.strip())) if closing.strip() else None

@@ -40,6 +40,7 @@ TEMPLATES = {
         "[INST]{% if loop.revindex <= 2 %}Be kind. {% endif %}{{ m.content }}[/INST]",
         "",
     ),
+    "ends a turn with two tokens": _turns("<<{{ m.content }}" + _CALLS + "<|end|></s>>>") + _PROMPT,
     "ends a turn with plain text": _turns("<<{{ m.content }}" + _CALLS + "<turn>>>", "{{ m.content }}<turn>", ""),
 }
 
