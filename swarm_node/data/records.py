@@ -4,6 +4,7 @@ import codecs
 import io
 import itertools
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ from swarm_node.errors import UserError
 
 MAX_RECORD_CHARACTERS = 1 << 26
 
+_INDENTED = re.compile(rb"[\[{][ \t\r]*\n")
 _JSON_REMEDY = 'Put one object on each line, like {"text": "..."}, or one array of objects in a .json file.'
 
 # Of a table's column names, those to read. It raises BadRecord if they make no document and no chat.
@@ -35,13 +37,17 @@ def numbered_lines(file: IO[str], source: str) -> Iterator[tuple[int, str]]:
 
 
 def read_json(source: str, faults: Faults) -> Iterator[Record]:
-    """JSON Lines, or in a .json file also one array."""
+    """JSON Lines, one array, or indented objects as `jq` writes them."""
     with open_bytes(source) as raw:
         stream = io.BufferedReader(cast(io.RawIOBase, raw), 1 << 16)
         if stream.peek().startswith(codecs.BOM_UTF8):
             stream.read(len(codecs.BOM_UTF8))
-        is_array = format_of(source) == ".json" and stream.peek().lstrip().startswith(b"[")
-        for place, value in _array(stream, source) if is_array else _json_lines(stream, source, faults):
+        start = stream.peek().lstrip()
+        if _INDENTED.match(start) or (format_of(source) == ".json" and start.startswith(b"[")):
+            values = _streamed(stream, source, "item" if start.startswith(b"[") else "")
+        else:
+            values = _json_lines(stream, source, faults)
+        for place, value in values:
             if isinstance(value, dict):
                 yield Record(place, value)
             else:
@@ -62,20 +68,20 @@ def _json_lines(stream: IO[bytes], source: str, faults: Faults) -> Iterator[tupl
                 faults.meet(place, f"broken JSON ({first_line(error)}). {_JSON_REMEDY}")
 
 
-def _array(stream: "io.BufferedReader[io.RawIOBase]", source: str) -> Iterator[tuple[str, Any]]:
+def _streamed(stream: "io.BufferedReader[io.RawIOBase]", source: str, prefix: str) -> Iterator[tuple[str, Any]]:
     import ijson
 
     if b"\0" in stream.peek()[:4]:
         raise UserError(f"{source}: {encoding_fault(chr(0))}")
     number = 0
     try:
-        for number, value in enumerate(ijson.items(stream, "item"), 1):
+        for number, value in enumerate(ijson.items(stream, prefix, multiple_values=True), 1):
             yield f"{source}, record {number}", value
     except (ijson.JSONError, UnicodeDecodeError) as error:
         cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
         raise UserError(
             f"{source}, record {number + 1}: broken JSON ({first_line(cause)}). "
-            "An array cannot be read past that: mend it, and save it as UTF-8."
+            "It cannot be read past that: mend it, and save it as UTF-8."
         ) from None
 
 

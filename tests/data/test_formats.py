@@ -71,6 +71,15 @@ def test_a_quoted_tsv_reads_back_as_it_was_written(read, header, quoting):
     assert read("a.tsv", out.getvalue()) == texts
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_indented_json_is_read_under_either_name(read, name):
+    records = [{"text": "a"}, {"text": "b"}]
+    assert read(name, json.dumps(records, indent=2).replace("\n", "\r\n")) == ["a", "b"]
+    assert read(name, "".join(json.dumps(record, indent=2) + "\n" for record in records)) == ["a", "b"]
+    with pytest.raises(UserError, match=r"record 1: it has no field 'text'.*'data'"):
+        read(name, json.dumps({"data": records}, indent=2))
+
+
 def test_a_folder_is_all_its_data_files(tmp_path):
     folder = tmp_path / "set [1]"
     files = {"b/c.txt": "c", "a.jsonl": '{"text": "a"}', "README.md": "no", ".git/x": "no", "dataset_info.json": "{}"}
