@@ -1,5 +1,7 @@
 """The entry points: `swarm-node` and `python -m bootstrap`."""
 
+import io
+import sys
 from collections.abc import Callable
 
 import typer
@@ -25,6 +27,8 @@ def _app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text may not fit the locale's encoding
     app = _app()
     app.callback(invoke_without_command=True)(nodes.peer)
     for command in _COMMANDS:
