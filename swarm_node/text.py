@@ -1,13 +1,25 @@
 """Text and figures for people."""
 
+import unicodedata
+
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from swarm_node.errors import UserError
 
+# Persian and Indic spelling and emoji need these, after a letter or a symbol of their own: joiners, and flags' tags.
+_JOINERS = {"\u200c", "\u200d", *map(chr, range(0xE0020, 0xE0080))}
+_HARMLESS = {"Zs", "Cn"}  # spaces, and characters that are newer than this Python, such as the latest emoji
+
 
 def printable(text: str, limit: int = 2000) -> str:
     """Text from a stranger, with no control character left that a terminal or a log would act on."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])
+
+    def shown(before: str, character: str) -> str:
+        joins = character in _JOINERS and not before.isascii()
+        is_text = character.isprintable() or joins or unicodedata.category(character) in _HARMLESS
+        return character if is_text else repr(character)[1:-1]
+
+    return "".join(map(shown, f" {text[:limit]}", text[:limit]))
 
 
 def short(peer: str) -> str:
