@@ -13,6 +13,7 @@ from swarm_node.node.status import Status
 
 MAX_FILE_BYTES = 16 << 20
 MAX_TENSORBOARD_BYTES = 64 << 20
+_LAST_STEP = (1 << 63) - 1
 _TAGS = {
     "loss": "loss/training",
     "tokens_per_second": "swarm/tokens_per_second",
@@ -75,18 +76,22 @@ class TensorBoard:
         self._folder = folder
         self._path = self._new_path()
         self._last: Sample | None = None
+        self._highest_step = _LAST_STEP  # of the points that are shown; an earlier start's are not known
 
     def write(self, sample: Sample) -> None:
-        step, last = min(sample.tokens, (1 << 63) - 1), self._last
+        step, last = min(sample.tokens, _LAST_STEP), self._last
         events = []
         if _size(self._path) >= MAX_FILE_BYTES:
             self._path = self._new_path()
         if not _size(self._path):
             self._make_room()
             events.append(event_pb2.Event(wall_time=sample.time, file_version="brain.Event:2"))
-        if last and sample.round < last.round:  # makes TensorBoard drop what the rollback discarded
-            start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-            events.append(event_pb2.Event(wall_time=sample.time, step=step, session_log=start))
+            events.append(_drop_from(_LAST_STEP, sample))  # TensorBoard ignores the first that it reads
+        # With nobody training, a low count of tokens may only mean that the seed has not heard from them yet.
+        is_sure = sample.loss is not None or (last is not None and sample.round < last.round)
+        went_back = is_sure and step < self._highest_step
+        if went_back:
+            events.append(_drop_from(step + 1, sample))
         scalars = {tag: getattr(sample, field) for field, tag in _TAGS.items()}
         if last is None or last.validation_round != sample.validation_round:
             scalars["loss/validation"] = sample.validation_loss
@@ -95,7 +100,7 @@ class TensorBoard:
             if value is not None:
                 event.summary.value.add(tag=tag, simple_value=value)
         _append(self._path, b"".join(_framed(event.SerializeToString()) for event in events))
-        self._last = sample
+        self._last, self._highest_step = sample, step if went_back else max(step, self._highest_step)
 
     def _new_path(self) -> Path:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
@@ -108,6 +113,12 @@ class TensorBoard:
             total += _size(path)
             if total > MAX_TENSORBOARD_BYTES:
                 path.unlink()
+
+
+def _drop_from(step: int, sample: Sample) -> event_pb2.Event:
+    """Makes TensorBoard forget the points from this step on."""
+    start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+    return event_pb2.Event(wall_time=sample.time, step=step, session_log=start)
 
 
 def _framed(data: bytes) -> bytes:

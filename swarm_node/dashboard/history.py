@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from swarm_node.dashboard.events import Event
+from swarm_node.dashboard.events import Event, KnownPeer
 from swarm_node.node.status import Status
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ class History(BaseModel):
     tokens_per_second: Curve = Curve()
     validation_round: int | None = None
     events: list[Event] = []  # oldest first
+    peers: dict[str, KnownPeer] | None = None  # those who have joined and not left, if that was recorded
 
     @classmethod
     def load(cls, path: Path, run: str) -> "History":

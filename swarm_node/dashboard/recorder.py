@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from swarm_node.dashboard.events import events_between
+from swarm_node.dashboard.events import Event, events_between, known_peers
 from swarm_node.dashboard.files import Sample, TensorBoard, append_line
 from swarm_node.dashboard.history import History
 from swarm_node.node.status import Status
@@ -14,6 +14,7 @@ from swarm_node.store.files import write_atomically
 log = logging.getLogger(__name__)
 
 _SAMPLE_SECONDS = 10
+_RETURN_SECONDS = 60  # for a seed that has started again to hear from the peers that stayed
 
 
 class Recorder:
@@ -27,11 +28,17 @@ class Recorder:
         self._tensorboard = TensorBoard(folder / "tensorboard")
         self._written: Sample | None = None
         self._failing: set[str] = set()
+        self._heard: set[str] = set()
+        self._returns_end = 0.0
+        self._knows_who_stayed = True
 
     def add(self, status: Status) -> None:
         now = self._clock()
-        self.history = self.history or History.load(self._folder / "history.json", status.run)
-        events = events_between(self.status, status, now)
+        if self.history is None:
+            self.history = History.load(self._folder / "history.json", status.run)
+            self._returns_end = now + _RETURN_SECONDS
+            self._knows_who_stayed = self.history.peers is not None or status.tokens == 0
+        events = self._events(self.history, status, now)
         self.history.add(status, events)
         self.status = status
         sample = Sample.of(status, now)
@@ -41,6 +48,17 @@ class Recorder:
     def close(self) -> None:
         if self.status and self._written and self.status.tokens != self._written.tokens:
             self._write(Sample.of(self.status, self._clock()))
+
+    def _events(self, history: History, status: Status, now: float) -> list[Event]:
+        """A restart of the seed is not a departure and a return of everybody else."""
+        known, present, awaited = history.peers or {}, known_peers(status.peers), {}
+        if now < self._returns_end:
+            if not self._knows_who_stayed:
+                known = present | known
+            self._heard |= present.keys()
+            awaited = {peer: known.pop(peer) for peer in known.keys() - self._heard}
+        history.peers = present | awaited
+        return events_between(self.status, status, known, now)
 
     def _is_due(self, sample: Sample) -> bool:
         last = self._written

@@ -4,11 +4,12 @@ import resource
 import struct
 
 import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboardX.proto import event_pb2
 from tensorboardX.record_writer import RecordWriter
 
 from swarm_node.dashboard import files, history
-from swarm_node.dashboard.events import events_between
+from swarm_node.dashboard.events import events_between, known_peers
 from swarm_node.dashboard.recorder import Recorder
 from tests.dashboard.samples import peer, status
 
@@ -39,7 +40,9 @@ def test_events():
     before = status([peer("stays"), peer("goes"), peer("moves"), peer("new", None)], round=4, warnings=["old"])
     peers = [peer("stays", flagged_rounds=1), peer("moves", (1, 2)), peer("new"), peer("\x1b[2J", None)]
     after = status(peers, round=5, warnings=["old", "Loss jumped."], state="waiting", reason="paused")
-    assert [(event.kind, event.name, event.text) for event in events_between(before, after, 0)] == [
+    assert [
+        (event.kind, event.name, event.text) for event in events_between(before, after, known_peers(before.peers), 0)
+    ] == [
         ("flag", "stays", "was flagged for a faulty contribution"),
         ("move", "moves", "moved to blocks 1:2"),
         ("move", "new", "took blocks 0:1"),
@@ -49,7 +52,7 @@ def test_events():
         ("state", "", "Waiting: paused"),
         ("warning", "", "Loss jumped."),
     ]
-    assert events_between(after, after, 0) == []
+    assert events_between(after, after, known_peers(after.peers), 0) == []
 
 
 def test_a_long_curve_stays_small_even_and_true():
@@ -65,7 +68,7 @@ def test_a_long_curve_stays_small_even_and_true():
 def test_events_are_bounded_and_rounds_do_not_bury_the_rest(tmp_path):
     recorder = recorder_in(tmp_path)
     for round_ in range(120):
-        recorder.add(status(round=round_))
+        recorder.add(status(round=round_, tokens=round_))
     assert [event.name for event in recorder.history.events if event.kind == "join"] == ["ada", "grace"]
     recorder.add(status([peer(str(index)) for index in range(200)]))
     assert len(recorder.history.events) == history.MAX_EVENTS
@@ -93,6 +96,68 @@ def test_a_rollback_takes_its_points_back(tmp_path):
     assert recorder.history.validation_loss.points == [(100, 1), (200, 2)]
     assert [tokens for tokens, _ in recorder.history.loss.points] == [100, 200]
     assert "back from round 4 to round 2" in recorder.history.events[-1].text
+
+
+def run_seed(folder, *statuses, seconds=10):
+    """One start of a seed. Returns what it said of peers."""
+    recorder = recorder_in(folder, seconds)
+    for one in statuses:
+        recorder.add(one)
+    recorder.close()
+    events = recorder.history.events
+    start = max(index for index, event in enumerate(events) if event.text.startswith("The seed started"))
+    return [f"{event.name} {event.text}" for event in events[start:] if event.name]
+
+
+def test_a_restart_of_the_seed_reports_only_what_changed(tmp_path):
+    stays, slow, goes, moves = (peer(name) for name in ("stays", "slow", "goes", "moves"))
+    assert len(run_seed(tmp_path, status([], tokens=0), status([stays, slow, goes, moves]))) == 4
+    assert run_seed(tmp_path, status([])) == []  # it stops again before it has heard from anyone
+    everyone = status([stays, slow, peer("moves", (1, 2)), peer("new")])
+    assert run_seed(tmp_path, status([]), status([stays]), *[everyone] * 6) == [
+        "moves moved to blocks 1:2",
+        "new joined with blocks 0:1",
+        "goes left",
+    ]
+    assert run_seed(tmp_path, everyone, status(everyone.peers[1:])) == ["stays left"]
+
+
+def test_a_history_that_names_no_peers_gives_no_false_joins(tmp_path):
+    (tmp_path / "history.json").write_text('{"format": 1, "run": "run"}')
+    statuses = [status([]), *[status([peer("stays")])] * 6, status([peer("stays"), peer("new")])]
+    assert run_seed(tmp_path, *statuses) == ["new joined with blocks 0:1"]
+
+
+def test_a_stopped_run_is_not_called_finished():
+    for tokens, text in ((73, "The organiser stopped the run"), (100, "The run is finished")):
+        ended = status([], state="finished", tokens=tokens, total_tokens=100)
+        assert [event.text for event in events_between(status([]), ended, {}, 0)] == [text]
+
+
+def shown_by_tensorboard(folder):
+    reader = EventAccumulator(str(folder / "tensorboard")).Reload()
+    return [[point.step for point in reader.Tensors(tag)] for tag in ("loss/training", "loss/validation")]
+
+
+def at_round(round_, **changes):
+    return status(tokens=100 * round_, round=round_, validation_round=round_, validation_loss=2, **changes)
+
+
+def test_tensorboard_drops_what_a_rollback_discarded_and_nothing_else(tmp_path):
+    run_seed(tmp_path, status([], tokens=0, loss=None), *map(at_round, (1, 2, 4, 5, 3)))
+    assert shown_by_tensorboard(tmp_path) == [[100, 200, 300]] * 2
+    run_seed(tmp_path, status([], tokens=0, loss=None), at_round(6), at_round(8))
+    assert shown_by_tensorboard(tmp_path) == [[100, 200, 300, 600, 800]] * 2
+    run_seed(tmp_path, at_round(7))  # rolled back while this seed was away
+    assert shown_by_tensorboard(tmp_path) == [[100, 200, 300, 600, 700]] * 2
+
+
+def test_tensorboard_drops_the_first_rollback_in_the_files_that_are_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_TENSORBOARD_BYTES", 4000)
+    run_seed(tmp_path, *map(at_round, (*range(1, 100), 95)))
+    steps, _ = shown_by_tensorboard(tmp_path)
+    assert steps[0] > 100 and max(steps) == 9500
 
 
 def test_file_formats(tmp_path):
