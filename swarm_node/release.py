@@ -1,0 +1,19 @@
+"""Which release this is, and how others can install the same."""
+
+import importlib.metadata
+import json
+import shlex
+from urllib.parse import urlsplit
+
+VERSION = "0.2.0"
+FROM_A_CHECKOUT = "pip install ."
+
+
+def install_command() -> str:
+    """From the repository that pip took this copy from, if it can be named to strangers; else from a checkout."""
+    recorded = (package.read_text("direct_url.json") for package in importlib.metadata.distributions(name="swarm-node"))
+    origin = json.loads(next(recorded, None) or "{}")
+    url, source = urlsplit(origin.get("url", "")), origin.get("vcs_info", {})
+    if source.get("vcs") == "git" and url.scheme == "https" and not (url.username or url.query):
+        return shlex.join(["pip", "install", f"git+{url.geturl()}@{source['commit_id']}"])
+    return FROM_A_CHECKOUT
