@@ -97,6 +97,10 @@ class Host:
         """Move the calling thread, and all that it starts later, to this host. Call it first in a forked child."""
         _enter(self.namespace)
 
+    def call(self, action: Callable[[], T]) -> T:
+        """What `action` returns on this host. A socket that it makes stays there."""
+        return _inside(self.namespace, action)
+
     def bytes_sent(self) -> int:
         """Bytes that have left this host, not counting its loopback."""
         return json.loads(_run(f"ip -n {self.namespace} -s -j link show eth0"))[0]["stats64"]["tx"]["bytes"]

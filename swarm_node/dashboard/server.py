@@ -2,6 +2,7 @@
 
 import gzip
 import ipaddress
+import json
 import logging
 import re
 import socket
@@ -13,6 +14,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from swarm_node import release
 from swarm_node.dashboard import prometheus
 from swarm_node.dashboard.history import History
 from swarm_node.dashboard.recorder import Recorder
@@ -44,6 +46,7 @@ async def serve(listener: socket.socket, recorder: Recorder) -> AsyncIterator[No
     for path in _STATIC.rglob("*.*"):
         route = f"/{path.relative_to(_STATIC).as_posix()}".removesuffix("index.html")
         app.router.add_get(route, _Body(path.read_bytes(), _TYPES.get(path.suffix, "text/plain")).send)
+    app.router.add_get("/api/install", _Body(_how_to_install(), "application/json").send)
     live = {
         "/api/status": _live(recorder, "application/json", lambda status, _: status.model_dump_json().encode()),
         "/api/history": _live(recorder, "application/json", lambda _, history: history.model_dump_json().encode()),
@@ -57,6 +60,13 @@ async def serve(listener: socket.socket, recorder: Recorder) -> AsyncIterator[No
         yield
     finally:
         await runner.cleanup()
+
+
+def _how_to_install() -> bytes:
+    command = release.install_command()
+    place = ", in a checkout of it" if command == release.FROM_A_CHECKOUT else ""
+    words = f"On Linux with Python 3.11 or newer, install swarm-node {release.VERSION}{place}:"
+    return json.dumps({"words": words, "command": command}).encode()
 
 
 class _Body:

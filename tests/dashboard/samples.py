@@ -19,10 +19,10 @@ def peer(name, blocks=(0, 1), **changes):
     return PeerStatus(name=name, blocks=blocks, **fields | changes)
 
 
-def status(peers=None, **changes):
+def status(peers=None, depth=2, **changes):
     peers = [peer("ada"), peer("grace", (1, 2))] if peers is None else peers
     stages = []
-    for block in range(2):
+    for block in range(depth):
         hosts = [one for one in peers if one.blocks and one.blocks[0] <= block < one.blocks[1]]
         replicas = [ReplicaStatus(peer=one.peer, round=0, hash="0", ready=True) for one in hosts]
         rate = 1000 * len(hosts)

@@ -2,38 +2,15 @@
 
 import json
 import re
-import shutil
 import socket
 from urllib.request import ProxyHandler, build_opener
 
-import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from swarm_node.dashboard.recorder import Recorder
 from swarm_node.dashboard.server import serve
 from tests.dashboard.samples import SCRIPT, free_port, peer, status
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH: apt-get install chromium")
-expect.set_options(timeout=90_000)
-
-
-@pytest.fixture
-async def page():
-    """Fails the test if the page throws, breaks its CSP, opens a dialog or asks another host for anything."""
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
-        page = await browser.new_page(permissions=["clipboard-read", "clipboard-write"])
-        faults, hosts = [], set()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: faults.append(dialog.message))
-        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
-        page.on("request", lambda request: hosts.add(request.url.split("/")[2]))
-        yield page
-        await browser.close()
-    assert not faults
-    assert len(hosts) == 1
 
 
 async def points(page):
@@ -61,7 +38,7 @@ async def test_a_real_run_is_seen_to_learn_and_to_lose_a_peer(swarm, page):
     assert await page.title() == "demo · swarm-node"
 
     doomed.kill()
-    await expect(page.locator("#map > bdi")).to_have_text(["steady"])
+    await expect(page.locator("#map bdi")).to_have_text(["steady"])
     await expect(page.locator(".gap b")).to_have_text("1:2")
     await expect(page.locator("#events .leave")).to_contain_text(f"{SCRIPT} left")
 
@@ -97,8 +74,8 @@ async def test_bottleneck_gap_and_join_command_on_a_dark_phone(page, tmp_path):
         await page.locator("#loss").hover()
         await expect(page.locator("#loss .tip")).to_have_text("100 tokens · training 3.000")
 
-        await page.locator("#copy").click()
-        await expect(page.locator("#copy")).to_have_text("Copied")
+        await page.locator("#join + button").click()
+        await expect(page.locator("#join + button")).to_have_text("Copied")
         copied = await page.evaluate("navigator.clipboard.readText()")
         assert copied == f"swarm-node --join {recorder.status.join} --invite TOKEN"
 

@@ -44,7 +44,7 @@ export class Chart {
     const measure = () => ({ width: box.clientWidth, height: box.clientHeight });
     const options = {
       ...measure(),
-      padding: [8, 14, 0, 0],
+      padding: [8, 18, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { x: false } },
       scales: {

@@ -1,29 +1,30 @@
 // Polls the seed and fills in the page.
 
 import { Chart } from "./chart.js";
+import { showContributors } from "./contributors.js";
 import { showMap } from "./map.js";
-import { NONE, compact, count, duration, element, fill, foreign, loss, moment, size, whole } from "./text.js";
+import { NONE, compact, count, duration, element, fill, foreign, loss, moment, size, stateOf, whole } from "./text.js";
 
 const POLL_MS = 1500;
 const TIMEOUT_MS = 10000;
-const MAX_CONTRIBUTORS = 100;
-const STATES = { waiting: "Waiting", training: "Training", finished: "Finished", starting: "Starting", offline: "Offline" };
 
 const byId = (id) => document.getElementById(id);
 let charts;
 let lastState;
 
 function showState(state, notices) {
-  fill("state", STATES[state]).className = state;
+  fill("state", state[0].toUpperCase() + state.slice(1)).className = state;
   fill("notices", ...notices.map(([tone, text]) => element("p", `notice ${tone}`, text)));
 }
 
-function showFigures(status) {
+function showFigures(status, history) {
+  // Peers report the losses, so once they have gone only the curves know them.
+  const latest = (name) => loss(status[name] ?? history[name].points.at(-1)?.[1]);
   const share = Math.min(1, status.tokens / status.total_tokens);
   const figures = {
     Progress: `${(Math.floor(1000 * share) / 10).toFixed(1)}%`,
-    "Training loss": loss(status.loss),
-    "Validation loss": loss(status.validation_loss),
+    "Training loss": latest("loss"),
+    "Validation loss": latest("validation_loss"),
     "Tokens/s": status.state === "training" ? compact(status.tokens_per_second) : NONE,
     Round: whole(status.round),
     Peers: whole(status.peers.length),
@@ -36,7 +37,9 @@ function showFigures(status) {
 }
 
 function peerRow(peer) {
-  const note = peer.flagged_rounds ? `flagged in ${count(peer.flagged_rounds, "recent round")}` : peer.idle;
+  const notes = [];
+  if (peer.flagged_rounds) notes.push(element("p", "note bad", `flagged in ${count(peer.flagged_rounds, "recent round")}`));
+  if (peer.idle) notes.push(foreign(peer.idle, "note quiet"));
   const cells = {
     Device: foreign(peer.device || NONE),
     Link: peer.link,
@@ -45,25 +48,11 @@ function peerRow(peer) {
     Sent: size(peer.bytes_sent),
     Received: size(peer.bytes_received),
   };
-  const row = element("tr", "", element("td", "", foreign(peer.name), note ? foreign(note, "quiet") : ""));
+  const row = element("tr", "", element("td", "", foreign(peer.name), ...notes));
   for (const [label, content] of Object.entries(cells)) {
     row.appendChild(element("td", "", content)).dataset.label = label;
   }
   return row;
-}
-
-function showContributors(contributors) {
-  const best = contributors.toSorted((a, b) => b.tokens - a.tokens).slice(0, MAX_CONTRIBUTORS);
-  const rows = best.map(({ name, tokens }) => {
-    const bar = element("div", "bar");
-    bar.style.width = `${(100 * tokens) / (best[0].tokens || 1)}%`;
-    return element("li", "", element("div", "ends", foreign(name), element("span", "quiet", whole(tokens))), bar);
-  });
-  const others = contributors.length - best.length;
-  if (others || !rows.length) {
-    rows.push(element("li", "quiet", others ? `and ${whole(others)} more` : "Tokens count once their round is committed."));
-  }
-  fill("contributors", ...rows);
 }
 
 function eventRow({ kind, name, text, time }) {
@@ -71,17 +60,30 @@ function eventRow({ kind, name, text, time }) {
   return element("li", kind, words, element("time", "", moment(time)));
 }
 
-function show(status, history) {
+function showCommands(status, install) {
+  const address = `--join ${status.join}${status.access === "invite" ? " --invite TOKEN" : ""}`;
+  const isOver = status.state === "finished";
+  fill("release", install.words);
+  fill("install", install.command);
+  fill("join", `swarm-node ${address}`);
+  fill("export", `swarm-node export ${address} --out model`);
+  byId("result").hidden = !isOver;
+  byId("invitation").hidden = isOver;
+  byId("invitation").classList.toggle("first", !status.peers.length);
+}
+
+function show(status, history, install) {
   document.querySelector("main").hidden = false;
   document.title = `${status.name} · swarm-node`;
   lastState = status.state;
   const waiting = status.reason ? [["", `Waiting: ${status.reason}.`]] : [];
-  showState(status.state, [...waiting, ...status.warnings.map((text) => ["bad", text])]);
+  showState(stateOf(status), [...waiting, ...status.warnings.map((text) => ["bad", text])]);
   fill("name", status.name);
   const blocks = count(status.stages.at(-1).blocks[1], "block");
   fill("summary", `${blocks} in ${count(status.stages.length, "stage")}`);
-  showFigures(status);
+  showFigures(status, history);
 
+  for (const section of document.querySelectorAll(".trained")) section.hidden = !history.loss.points.length;
   const losses = [{ label: "training", tone: "training" }, { label: "validation", tone: "validation", dots: true }];
   charts ??= {
     loss: new Chart(byId("loss"), losses, loss),
@@ -91,13 +93,12 @@ function show(status, history) {
   charts.speed.show(history.tokens_per_second);
 
   const start = (peer) => peer.blocks?.[0] ?? Number.MAX_SAFE_INTEGER;
-  const peers = status.peers.toSorted((a, b) => start(a) - start(b) || a.name.localeCompare(b.name));
+  const peers = status.peers.toSorted((a, b) => start(a) - start(b) || a.name.localeCompare(b.name, [], { numeric: true }));
   showMap(status, peers);
-  fill("peers", ...peers.map(peerRow));
+  fill("peers", ...peers.map(peerRow)).closest("section").hidden = !peers.length;
   showContributors(status.contributors);
   fill("events", ...history.events.toReversed().map(eventRow));
-  fill("join", `swarm-node --join ${status.join}${status.access === "invite" ? " --invite TOKEN" : ""}`);
-  byId("invitation").hidden = status.state === "finished";
+  showCommands(status, install);
 }
 
 async function ask(path) {
@@ -108,21 +109,22 @@ async function ask(path) {
 }
 
 async function poll() {
-  const answers = await Promise.all([ask("api/status"), ask("api/history")]).catch(() => null);
+  const answers = await Promise.all([ask("api/status"), ask("api/history"), ask("api/install")]).catch(() => null);
   if (answers?.every(Boolean)) show(...answers);
   else if (answers) showState("starting", [["", "The seed is starting. A new run first prepares its data."]]);
   else if (lastState !== "finished") showState("offline", [["bad", "The seed does not answer, so these figures are old. Trying again."]]);
 }
 
-async function copyCommand() {
-  getSelection().selectAllChildren(byId("join"));
+async function copyCommand({ target: button }) {
+  const command = button.previousElementSibling;
+  getSelection().selectAllChildren(command);
   // Browsers offer navigator.clipboard only over HTTPS or on localhost.
-  const written = await navigator.clipboard?.writeText(byId("join").textContent).then(() => true, () => false);
-  fill("copy", written || document.execCommand("copy") ? "Copied" : "Selected");
-  setTimeout(() => fill("copy", "Copy"), 2000);
+  const written = await navigator.clipboard?.writeText(command.textContent).then(() => true, () => false);
+  button.textContent = written || document.execCommand("copy") ? "Copied" : "Selected";
+  setTimeout(() => (button.textContent = "Copy"), 2000);
 }
 
-byId("copy").addEventListener("click", copyCommand);
+for (const button of document.querySelectorAll(".command button")) button.addEventListener("click", copyCommand);
 for (;;) {
   if (!document.hidden) await poll().catch(reportError);
   await new Promise((resolve) => setTimeout(resolve, POLL_MS));

@@ -10,6 +10,9 @@ export const loss = (value) => (value == null ? NONE : value.toFixed(3));
 export const range = ([lo, hi]) => `${lo}:${hi}`;
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 
+// A run that the organiser stopped is over too, but short of its goal.
+export const stateOf = ({ state, tokens, total_tokens }) => (state === "finished" && tokens < total_tokens ? "stopped" : state);
+
 export function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(1, bytes)) / 3));
   return `${(bytes / 1000 ** power).toFixed(power ? 1 : 0)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
