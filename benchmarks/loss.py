@@ -93,7 +93,12 @@ class Runner:
         if variant.peers:
             command = ["swarm_node", "local", "--peers", str(variant.peers)]
         else:
-            command = ["benchmarks.workers.one_process", "--replicas", str(variant.replicas)]
+            command = [
+                "benchmarks.workers.one_process",
+                "--replicas",
+                str(variant.replicas),
+                *["--lean"] * variant.lean,
+            ]
         command += [str(CONFIG), "--dir", str(folder), "--device", self._arguments.device]
         for override in (*self._common, *variant.overrides, f"seed={seed}"):
             command += ["--set", override]

@@ -12,6 +12,7 @@ class Variant:
     overrides: tuple[str, ...] = ()
     replicas: int = 2
     against: str | None = "swarm"  # the variant that its loss is compared with
+    lean: bool = False  # for one process
 
 
 ADAMW, MUON = "training.optimizer=adamw", "training.optimizer=muon"
@@ -23,6 +24,7 @@ LONGER_ROUNDS = "diloco.tokens_per_round=384000"  # 250
 VARIANTS = {
     "adamw": Variant("one process, AdamW", 0, (ADAMW,), against=None),
     "muon": Variant("one process, Muon", 0, (MUON,), against="adamw"),
+    "lean": Variant("one process, Muon, a lean peer's engine in bf16", 0, (MUON,), against="muon", lean=True),
     "swarm": Variant("2 stages x 2 replicas, defaults", against="adamw"),
     "adamw-4": Variant("one process, AdamW, batch of 4 replicas", 0, (ADAMW,), replicas=4, against=None),
     "swarm-4": Variant("2 stages x 4 replicas", 8, replicas=4, against="adamw-4"),

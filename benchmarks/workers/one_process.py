@@ -4,12 +4,14 @@ import argparse
 import json
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.workers.bf16 import ThroughFp32
 from swarm_node.config.load import load_config
 from swarm_node.config.run import Run, Shard
 from swarm_node.config.schema import RunConfig
@@ -20,6 +22,7 @@ from swarm_node.model.describe import describe_model
 from swarm_node.model.device import choose_device, choose_precision
 from swarm_node.model.load import load_stage
 from swarm_node.model.stage import Stage
+from swarm_node.pipeline.engine import Job, OneDevice
 from swarm_node.replica.optimizer import InnerOptimizer, learning_rate
 
 VALIDATION_BATCH = 64
@@ -60,6 +63,24 @@ def train(model: Stage, config: RunConfig, rows: np.ndarray, replicas: int) -> l
     return curve
 
 
+def train_lean(model: Stage, run: Run, rows: np.ndarray, replicas: int) -> list[tuple[int, float]]:
+    """As `train`, but by a lean peer's engine in bf16. `model` is given its master weights at the end."""
+    training, length = run.config.training, run.config.data.sequence_length
+    size = replicas * training.microbatches_per_step * training.microbatch_size
+    joint = training.model_copy(update={"microbatch_size": size, "microbatches_per_step": 1})
+    run = run.model_copy(update={"config": run.config.model_copy(update={"training": joint})})
+    engine = OneDevice(Job(run, (0, 1), "bf16", recompute=False, lean=True), model.device)
+    replica, curve = engine.load(0, {}, True, Path("no optimizer")), []
+    with ThroughFp32() if model.device.type == "cpu" else nullcontext():
+        for position in range(0, math.ceil(training.total_tokens / length), size):
+            batch, tokens = read_rows(rows, run.config.seed, 0, position, size), (position + size) * length
+            loss, _ = engine.passes.to_the_end([0], batch[:, :-1], batch[:, 1:], True)
+            engine.passes.step(tokens)  # which waits for the device
+            curve.append((tokens, loss.item()))
+    torch.nn.utils.vector_to_parameters(torch.from_numpy(replica.read()).to(model.device), model.trainable)
+    return curve
+
+
 @torch.no_grad()
 def validation_loss(loss_of: Callable[[Tensor, Tensor], Tensor], rows: np.ndarray, device: torch.device) -> float:
     """Nats a token over every row, given a function from inputs and targets to their mean loss."""
@@ -72,6 +93,7 @@ def main() -> None:
     parser.add_argument("config", type=Path)
     parser.add_argument("--dir", type=Path, required=True)
     parser.add_argument("--replicas", type=int, required=True)
+    parser.add_argument("--lean", action="store_true")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--set", action="append", default=[])
     arguments = parser.parse_args()
@@ -80,7 +102,8 @@ def main() -> None:
     config = load_config(arguments.config, [*arguments.set, "model.stages=1"])
     run, device = prepare(config, arguments.dir), choose_device(arguments.device)
     model = load_stage(run, 0, device, choose_precision(config.training.precision, device), {}, initial=True)
-    curve = train(model, config, all_rows(run, run.data.train, arguments.dir), arguments.replicas)
+    rows, replicas = all_rows(run, run.data.train, arguments.dir), arguments.replicas
+    curve = train_lean(model, run, rows, replicas) if arguments.lean else train(model, config, rows, replicas)
     model.train(False)
     loss = validation_loss(model, all_rows(run, run.data.validation, arguments.dir), device)
     (arguments.dir / "summary.json").write_text(json.dumps({"tokens": curve[-1][0], "val_loss": loss, "curve": curve}))
