@@ -1,21 +1,43 @@
 """The commands that say whether a config, or this machine, will work."""
 
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
 from swarm_node.cli import options
 from swarm_node.cli.process import run_async
 from swarm_node.errors import UserError
 from swarm_node.text import printable
 
 
-def check(config: options.Config = None, overrides: options.Set = None) -> None:
-    """Show a config's stages, memory and traffic, with nothing allocated."""
+def check(
+    config: options.Config = None,
+    overrides: options.Set = None,
+    fleet: Annotated[
+        str | None, Option(metavar="CARDS", help="Such as 12x8GB,2x24GB. By default the fewest that hold the model.")
+    ] = None,
+    uplink: Annotated[str, Option(metavar="RATE", help="Each peer's, a second.")] = "20Mbit",
+    tflops: Annotated[float, Option(help="What each card sustains.")] = 15,
+    ram: Annotated[str, Option(metavar="SIZE", help="What each peer may use.")] = "12GB",
+    as_json: options.Json = False,
+) -> None:
+    """Say whether a fleet of cards can train a config, and how fast, with nothing allocated."""
     from rich.console import Console
 
     from swarm_node.config.load import load_config
+    from swarm_node.tools.fleet import Fleet
 
-    loaded = load_config(config, overrides or [])
-    from swarm_node.tools import check as tool
+    machines, loaded = Fleet.parse(fleet, uplink, tflops, ram), load_config(config, overrides or [])
+    from swarm_node.tools.check import check as check_config
+    from swarm_node.tools.check_text import render
 
-    Console().print(tool.render(tool.check(loaded)))
+    report = check_config(loaded, machines)
+    if as_json:
+        print(json.dumps(asdict(report), indent=1))
+    else:
+        Console().print(render(report, machines))
 
 
 def doctor(

@@ -1,188 +1,323 @@
-"""What a config will ask of volunteers, worked out with no weights allocated or downloaded."""
+"""Whether a fleet can train a config, and how fast. No weights are allocated or downloaded."""
 
-from dataclasses import dataclass
+import functools
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from rich import box
-from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
-
-from swarm_node.codecs import deltas, tensors
+from swarm_node import placement
+from swarm_node.config.advice import advise
 from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision, RunConfig
 from swarm_node.data.tokenizer import load_tokenizer
 from swarm_node.model.describe import outline_model
-from swarm_node.model.memory import MemoryPlanner
+from swarm_node.model.memory import Load, MemoryPlanner
+from swarm_node.text import size_text
+from swarm_node.tools.fleet import GIB, Fleet
+from swarm_node.tools.forecast import (
+    Forecast,
+    Host,
+    Limit,
+    boundary_bytes,
+    delta_bytes,
+    forecast,
+    step_flops,
+    step_tokens,
+)
 
 CARDS_GB = (8, 12, 16, 24)
-UPLINKS_MBIT = (20, 100)
 
-_GB = 1 << 30
-# What the driver and a desktop take from a card.
-_RESERVED = _GB
-_IN_FLIGHT = 4
-# A label travels with each token's activations.
-_LABEL_BYTES = 4
+_RESERVED = GIB  # what the driver and a desktop take from a card
+_STATE_BYTES = 8  # a trained parameter: its weight and its outer momentum
+_PRETRAINED_BYTES = 2
+_RECENT_DELTAS = 8
+_MOST_MOVES = 100
+_DAY = 86_400
 
 
 @dataclass(frozen=True)
 class StageReport:
+    """Memory is for the stage alone, hosted in the way that takes least of a card."""
+
     blocks: tuple[int, int]
     parameters: int
     cost_share: float
-    device: int
-    recompute_device: int
-    host: int
+    card_bytes: int
+    ram_bytes: int
 
 
 @dataclass(frozen=True)
 class CardReport:
-    """The longest span that fits a card, and how many such cards cover the model: None if some stage fits none."""
-
-    gigabytes: int
-    blocks: tuple[int, int] | None
-    recompute: bool
-    host: int
-    cards_to_cover: int | None
+    gigabytes: float
+    most_blocks: int
+    cards_to_cover: int | None  # None if some stage fits no such card
 
 
 @dataclass(frozen=True)
-class LinkReport:
-    """What an uplink allows a peer that passes on both activations and gradients, and how long its round takes."""
+class PeerReport:
+    """`count` peers that are alike."""
 
-    megabits: int
-    tokens_per_second: float | None
-    averaging_seconds: float
+    count: int
+    gigabytes: float
+    blocks: tuple[int, int]
+    recompute: bool
+    lean: bool
+    card_bytes: int
+    ram_bytes: int
+    disk_bytes: int
+    upload_bytes_per_day: int | None
 
 
 @dataclass(frozen=True)
 class Report:
+    """What `check --json` prints. A figure that needs a running swarm is None if the fleet does not cover the model."""
+
     name: str
     family: str
     parameters: int
     trained_parameters: int
-    in_flight: int
     stages: list[StageReport]
     cards: list[CardReport]
-    activation_bytes: float  # a token, at one boundary
+    activation_bytes: float  # a token, at one cut
     gradient_bytes: float
-    delta_bytes: int  # a round, of the largest stage
-    links: list[LinkReport]
+    delta_bytes: int  # a round, of all stages
+    fleet: str
+    peers: list[PeerReport]
+    seed_disk_bytes: int
+    covers: bool = False
+    limited_by: Limit | Literal["memory"] = "memory"
+    reason: str = ""
+    tokens_per_second: float = 0
+    share_of_limit: float = 0
+    days: float | None = None
+    round_seconds: float | None = None
+    join_seconds: float | None = None
+    seed_download_bytes_per_day: int | None = None
+    seed_upload_bytes_per_day: int | None = None
+    relayed_bytes_per_day: int | None = None
+    warnings: list[str] = field(default_factory=list)
+    format: Literal[1] = 1
 
 
-def check(config: RunConfig) -> Report:
+def check(config: RunConfig, fleet: Fleet | None = None) -> Report:
     """Raises the UserError that starting the run would raise for its model or tokenizer."""
     tokenizer = load_tokenizer(config)
-    spec, _ = outline_model(config, max(tokenizer.get_vocab().values()) + 1, tokenizer.eos_token_id)
-    precision: Precision = "fp32" if config.training.precision == "fp32" else "bf16"
-    planner = MemoryPlanner(Run.model_construct(config=config, model=spec), "cuda", precision)  # type: ignore[call-arg]
-    in_flight = config.training.in_flight or _IN_FLIGHT
+    spec, source = outline_model(config, max(tokenizer.get_vocab().values()) + 1, tokenizer.eos_token_id)
+    run = Run.model_construct(config=config, model=spec)  # type: ignore[call-arg]
+    from_seed = source is not None and not (source.pinned and source.weight_format() == "model.safetensors")
+    report = plan_run(run, fleet or Fleet(), seed_serves_weights=from_seed)
+    return replace(report, warnings=[advice, *report.warnings]) if (advice := advise(config)) else report
 
-    cost, stages = sum(stage.cost for stage in spec.stages), []
-    for index, stage in enumerate(spec.stages):
-        plain, recompute = (planner.plan(index, index + 1, in_flight, recompute) for recompute in (False, True))
-        size = stage.size + stage.frozen
-        stages.append(StageReport(stage.blocks, size, stage.cost / cost, plain.device, recompute.device, plain.host))
 
-    shape = (config.training.microbatch_size, config.data.sequence_length, spec.width)
-    forward = tensors.encoded_size(config.compression.activations, shape) / config.microbatch_tokens + _LABEL_BYTES
-    returning = [config.compression.gradients, *[config.compression.returned_activations] * spec.reversible]
-    backward = sum(tensors.encoded_size(codec, shape) for codec in returning) / config.microbatch_tokens
-    upload = {1: None, 2: max(forward, backward)}.get(len(stages), forward + backward)
-    delta = deltas.encoded_size(config.compression.deltas, max(stage.size for stage in spec.stages))
-    # A replica sends its delta out in slices, then its reduced slice to everyone: just under twice the delta.
-    links = [
-        LinkReport(megabits, megabits * 125_000 / upload if upload else None, 2 * delta / (megabits * 125_000))
-        for megabits in UPLINKS_MBIT
-    ]
-    return Report(
-        name=config.name,
-        family=spec.config["model_type"],
-        parameters=sum(stage.parameters for stage in stages),
-        trained_parameters=sum(stage.size for stage in spec.stages),
-        in_flight=in_flight,
-        stages=stages,
-        cards=[_fit_card(planner, stages, gigabytes, in_flight) for gigabytes in CARDS_GB],
+def plan_run(run: Run, fleet: Fleet, *, seed_serves_weights: bool = False) -> Report:
+    """Needs only the run's config and model."""
+    fit, stages = _Fit(run, fleet.ram), run.model.stages
+    cards = [fit.card(gigabytes) for gigabytes in sorted({*CARDS_GB, *fleet.cards})]
+    if not fleet.cards:
+        smallest = next((card for card in cards if card.cards_to_cover), cards[-1])
+        count = max(smallest.cards_to_cover or 1, min(run.config.training.min_peers, 1000))
+        fleet = replace(fleet, cards=(smallest.gigabytes,) * count)
+    placed = fit.place(fleet)
+    hosts = [fit.host(*peer) for peer in placed]
+    covers = all(any(host.lo <= stage < host.hi for host in hosts) for stage in range(len(stages)))
+    outlook = forecast(run, fleet, hosts) if covers else None
+    forward, backward = boundary_bytes(run)
+    uploads = dict(zip(placed, outlook.upload, strict=True)) if outlook else {}
+    report = Report(
+        name=run.config.name,
+        family=run.model.config["model_type"],
+        parameters=sum(stage.size + stage.frozen for stage in stages),
+        trained_parameters=sum(stage.size for stage in stages),
+        stages=[fit.stage(index) for index in range(len(stages))],
+        cards=cards,
         activation_bytes=forward,
         gradient_bytes=backward,
-        delta_bytes=delta,
-        links=links,
+        delta_bytes=sum(delta_bytes(run)),
+        fleet=",".join(f"{count}x{size:g}GB" for size, count in Counter(fleet.cards).items()),
+        peers=[fit.peer(count, *peer, uploads.get(peer)) for peer, count in Counter(placed).items()],
+        seed_disk_bytes=_seed_disk(run, seed_serves_weights),
+        warnings=_step_warnings(run),
     )
+    if idle := len(fleet.cards) - len(placed):
+        report.warnings.append(f"{idle} of the {len(fleet.cards)} cards can hold no stage, and stay idle.")
+    if outlook is None:
+        return replace(report, reason=_why_not_covered(report, fleet, fit))
+    return _with_forecast(report, run, fleet, hosts, outlook)
 
 
-def _fit_card(planner: MemoryPlanner, stages: list[StageReport], gigabytes: int, in_flight: int) -> CardReport:
-    room, count = gigabytes * _GB - _RESERVED, len(stages)
-    spans = [
-        (lo, hi)
-        for lo in range(count)
-        for hi in range(lo + 1, count + 1)
-        if any(planner.plan(lo, hi, in_flight, recompute).device <= room for recompute in (True, False))
-    ]
-    if not spans:
-        return CardReport(gigabytes, None, False, 0, None)
-    cards = {0: 0}  # the fewest cards that reach each boundary
-    for lo, hi in spans:
-        if lo in cards:
-            cards[hi] = min(cards.get(hi, count), cards[lo] + 1)
-    lo, hi = max(spans, key=lambda span: stages[span[1] - 1].blocks[1] - stages[span[0]].blocks[0])
-    plan = planner.plan(lo, hi, in_flight, recompute=False)
-    blocks = stages[lo].blocks[0], stages[hi - 1].blocks[1]
-    return CardReport(gigabytes, blocks, plan.device > room, plan.host, cards.get(count))
+class _Fit:
+    """What cards can host, by the plan that a real peer follows, and where real placement puts them."""
+
+    def __init__(self, run: Run, ram: int) -> None:
+        precision: Precision = "fp32" if run.config.training.precision == "fp32" else "bf16"
+        self._planner = MemoryPlanner(run, "cuda", precision)
+        self._run = run
+        self._ram = ram
+        self._count = len(run.model.stages)
+        self._load = functools.cache(self._fastest)
+        self.reach = functools.cache(self._reach)
+
+    def _fastest(self, gigabytes: float, lo: int, hi: int) -> Load | None:
+        return self._planner.fastest(lo, hi, int(gigabytes * GIB) - _RESERVED, self._ram)
+
+    def _reach(self, gigabytes: float) -> list[int]:
+        return [
+            next((hi for hi in range(self._count, lo, -1) if self._load(gigabytes, lo, hi)), lo)
+            for lo in range(self._count)
+        ]
+
+    def _blocks(self, lo: int, hi: int) -> tuple[int, int]:
+        return self._run.boundaries[lo], self._run.boundaries[hi]
+
+    def stage(self, index: int) -> StageReport:
+        stages = self._run.model.stages
+        plan = self._planner.plan(index, index + 1, *self._planner.lightest(index, index + 1))
+        share = stages[index].cost / sum(stage.cost for stage in stages)
+        return StageReport(
+            stages[index].blocks, stages[index].size + stages[index].frozen, share, plan.device, plan.host
+        )
+
+    def card(self, gigabytes: float) -> CardReport:
+        reach, bounds = self.reach(gigabytes), self._run.boundaries
+        covered = cards = 0
+        while covered < self._count and (further := max(reach[: covered + 1])) > covered:
+            covered, cards = further, cards + 1
+        most = max(bounds[hi] - bounds[lo] for lo, hi in enumerate(reach))
+        return CardReport(gigabytes, most, cards if covered == self._count else None)
+
+    def place(self, fleet: Fleet) -> list[tuple[float, int, int]]:
+        """Each card that hosts something, with its span, once all have joined together and stopped moving."""
+        costs, sizes = [stage.cost for stage in self._run.model.stages], dict(enumerate(fleet.cards))
+        peers = {f"{number:04}": placement.Volunteer(fleet.flops, self.reach(size)) for number, size in sizes.items()}
+        peers |= {name: replace(peers[name], span=span) for name, span in placement.assign(costs, peers).items()}
+        for _ in range(_MOST_MOVES):
+            if (move := placement.move(costs, peers)) is None:
+                break
+            peers[move[0]] = replace(peers[move[0]], span=move[1])
+        placed = [(sizes[int(name)], *peer.span) for name, peer in peers.items() if peer.span]
+        return sorted(placed, key=lambda peer: peer[1:])
+
+    def host(self, gigabytes: float, lo: int, hi: int) -> Host:
+        load = self._load(gigabytes, lo, hi)
+        assert load
+        return Host(lo, hi, load.in_flight, self._planner.slowdown(lo, hi, load))
+
+    def peer(self, count: int, gigabytes: float, lo: int, hi: int, upload: float | None) -> PeerReport:
+        load = self._load(gigabytes, lo, hi)
+        assert load
+        plan, daily = self._planner.plan(lo, hi, *load), None if upload is None else int(upload * _DAY)
+        disk = plan.disk + _pretrained_bytes(self._run, lo, hi)
+        return PeerReport(
+            count, gigabytes, self._blocks(lo, hi), load.recompute, load.lean, plan.device, plan.host, disk, daily
+        )
 
 
-def _count(value: int) -> str:
-    return next((f"{value / unit:.3g}{mark}" for unit, mark in ((1e9, "B"), (1e6, "M")) if value >= unit), f"{value:,}")
+def _pretrained_bytes(run: Run, lo: int, hi: int) -> int:
+    """Of the frozen weights, which a host of these stages must have whatever the round."""
+    return _PRETRAINED_BYTES * sum(stage.frozen for stage in run.model.stages[lo:hi])
 
 
-def _bytes(value: float) -> str:
-    units = ((_GB, "GB"), (1 << 20, "MB"), (1 << 10, "KB"))
-    return next((f"{value / unit:,.1f} {mark}" for unit, mark in units if value >= unit), f"{value:.0f} B")
-
-
-def _table(*columns: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
-    for column in columns:
-        table.add_column(column, justify="right")
-    return table
-
-
-def render(report: Report) -> RenderableType:
-    stages = _table("stage", "blocks", "parameters", "compute", "GPU", "GPU, recomputing", "RAM")
+def _why_not_covered(report: Report, fleet: Fleet, fit: _Fit) -> str:
+    largest = max(fleet.cards)
+    reach, room = fit.reach(largest), max(0, int(largest * GIB) - _RESERVED)
     for index, stage in enumerate(report.stages):
-        memory = map(_bytes, (stage.device, stage.recompute_device, stage.host))
-        stages.add_row(
-            str(index), "{}:{}".format(*stage.blocks), _count(stage.parameters), f"{stage.cost_share:.0%}", *memory
-        )
+        if max(reach[: index + 1]) <= index:
+            needs = f"{size_text(stage.card_bytes)} of a card, and one of {largest:g} GB has {size_text(room)} to give"
+            remedy = "Find a larger card, lower training.microbatch_size, or fine-tune with model.lora."
+            if stage.card_bytes <= room:
+                needs = f"{size_text(stage.ram_bytes)} of RAM, and a machine has {size_text(fleet.ram)}"
+                remedy = "Find machines with more RAM, and give it as --ram."
+            if stage.blocks[1] - stage.blocks[0] > 1:
+                remedy = "Raise model.stages."
+            return (
+                f"Stage {index} (blocks {stage.blocks[0]}:{stage.blocks[1]}) fits no card: it needs {needs}. {remedy}"
+            )
+    hosted = {block for peer in report.peers for block in range(*peer.blocks)}
+    index, (lo, hi) = next((i, s.blocks) for i, s in enumerate(report.stages) if s.blocks[0] not in hosted)
+    needed = next(card.cards_to_cover for card in report.cards if card.gigabytes == largest)
+    return f"No card is left for stage {index} (blocks {lo}:{hi}). The model takes {needed} cards of {largest:g} GB."
 
-    cards = _table("card", "longest span", "RAM", "cards for the model")
-    for card in report.cards:
-        span = "no stage fits"
-        if card.blocks:
-            span = "blocks {}:{}".format(*card.blocks) + (", recomputing" if card.recompute else "")
-        cards.add_row(
-            f"{card.gigabytes} GB", span, _bytes(card.host) if card.blocks else "-", str(card.cards_to_cover or "-")
-        )
 
-    links = _table("uplink", "tokens/s at most", "averaging a stage")
-    for link in report.links:
-        speed = f"{link.tokens_per_second:,.0f}" if link.tokens_per_second else "no limit"
-        links.add_row(f"{link.megabits} Mbit/s", speed, f"{link.averaging_seconds:,.1f} s")
+def _total_tokens(run: Run) -> int | None:
+    """A run of so many epochs has no length until its data is prepared."""
+    return None if run.config.training.epochs else run.config.training.total_tokens
 
-    title = f"{report.name}: {report.family}, {_count(report.parameters)} parameters"
-    if report.trained_parameters != report.parameters:
-        title += f", {_count(report.trained_parameters)} of them trained"
-    parts: list[RenderableType] = [
-        Text(title, style="bold"),
-        stages,
-        Text(f"With {report.in_flight} microbatches in flight. Recomputing activations saves memory."),
-        cards,
-        Text(
-            f"Between two peers, a token takes {_bytes(report.activation_bytes)} forward and "
-            f"{_bytes(report.gradient_bytes)} back. A stage's delta is up to {_bytes(report.delta_bytes)} a round."
-        ),
-        links,
+
+def _token_bytes(run: Run) -> int:
+    return 2 if run.model.vocab_size <= 1 << 16 else 4
+
+
+def _seed_disk(run: Run, serves_weights: bool) -> int:
+    config, stages, tokens = run.config, run.model.stages, _total_tokens(run) or 0
+    # One more state than it keeps, as the oldest goes only once the newest is whole.
+    states = (max(2, config.checkpoints.keep) + 1) * _STATE_BYTES * sum(stage.size for stage in stages)
+    data = 0 if config.data.prepared else tokens * _token_bytes(run)
+    weights = _PRETRAINED_BYTES * sum(stage.frozen or stage.size for stage in stages) if serves_weights else 0
+    return states + _RECENT_DELTAS * sum(delta_bytes(run)) + data + weights
+
+
+def _step_warnings(run: Run) -> list[str]:
+    stages = run.model.stages
+    ratio = sum(step_flops(run, stage) for stage in stages) / sum(step_tokens(run) * stage.cost for stage in stages)
+    if ratio <= 1:
+        return []
+    enough = int(4 * ratio * run.config.training.microbatches_per_step) + 1
+    other = ", or set training.optimizer to adamw" if run.config.training.optimizer == "muon" else ""
+    return [
+        f"The optimizer's step costs {ratio:.1f} times as much as the step's microbatches. "
+        f"Raise training.microbatches_per_step to about {enough}{other}."
     ]
-    if report.cards[-1].cards_to_cover is None:
-        advice = "Raise model.stages, lower training.microbatch_size, or fine-tune with model.lora."
-        parts.append(Text(f"Some stages fit no card of up to {CARDS_GB[-1]} GB. {advice}", style="yellow"))
-    return Group(*parts)
+
+
+def _join_seconds(run: Run, fleet: Fleet, host: Host, outlook: Forecast) -> float | None:
+    """To download a span's base, its state, and the deltas of the rounds meanwhile. None if those come faster."""
+    rate = min(fleet.downlink, fleet.seed_link)
+    behind = sum(delta_bytes(run)[host.lo : host.hi]) * outlook.tokens_per_second / outlook.round_tokens
+    state = _STATE_BYTES * sum(stage.size for stage in run.model.stages[host.lo : host.hi])
+    return _pretrained_bytes(run, host.lo, host.hi) / rate + state / (rate - behind) if rate > behind else None
+
+
+_REMEDIES: dict[Limit, str] = {
+    "compute": "their cards. More or faster cards help.",
+    "uplink": "their uplinks. Fewer bits in compression.activations and .gradients help, and larger cards.",
+    "latency": "the wait for microbatches to come back. Larger cards help, or a higher training.in_flight.",
+}
+
+
+def _with_forecast(report: Report, run: Run, fleet: Fleet, hosts: list[Host], outlook: Forecast) -> Report:
+    rate, total = outlook.tokens_per_second, _total_tokens(run)
+    waits = [_join_seconds(run, fleet, host, outlook) for host in set(hosts)]
+    seed_download = report.delta_bytes * rate / outlook.round_tokens
+    warnings = list(report.warnings)
+    if len(hosts) < run.config.training.min_peers:
+        warnings.append(f"Training does not start with {len(hosts)} peers. Lower training.min_peers.")
+    if outlook.round_tokens > 1.01 * outlook.planned_round_tokens:
+        warnings.append(
+            f"An outer step takes {outlook.outer_step_seconds:,.1f} s, longer than a round, so rounds grow to "
+            f"{outlook.round_tokens:,.0f} tokens. Raise diloco.tokens_per_round, or lower compression.deltas."
+        )
+    if seed_download > fleet.seed_link or None in waits:
+        warnings.append("Deltas come faster than the seed can take them. Raise diloco.tokens_per_round.")
+    if (crowding := (seed_download + outlook.between_peers) / fleet.seed_link) > 1 and outlook.between_peers:
+        warnings.append(
+            f"If no two peers get a direct link, one seed of {fleet.seed_link * 8e-6:g} Mbit/s relays only about "
+            f"{rate / crowding:,.0f} tokens/s. Start further seeds, or have some volunteers forward a port."
+        )
+    lo, hi = run.model.stages[outlook.slowest_stage].blocks
+    whole = all(host.hi - host.lo == len(run.model.stages) for host in hosts)
+    slowest = "The peers" if whole else f"The hosts of blocks {lo}:{hi}"
+    return replace(
+        report,
+        covers=True,
+        limited_by=outlook.limited_by,
+        reason=f"{slowest} are held back by {_REMEDIES[outlook.limited_by]}",
+        tokens_per_second=rate,
+        share_of_limit=rate * sum(stage.cost for stage in run.model.stages) / (len(fleet.cards) * fleet.flops),
+        days=None if total is None else total / rate / _DAY,
+        round_seconds=outlook.round_tokens / rate,
+        join_seconds=None if None in waits else max(wait for wait in waits if wait is not None),
+        seed_download_bytes_per_day=int(seed_download * _DAY),
+        seed_upload_bytes_per_day=0 if run.config.data.prepared else int(rate * _token_bytes(run) * _DAY),
+        relayed_bytes_per_day=int(outlook.between_peers * _DAY),
+        warnings=warnings,
+    )

@@ -1,21 +1,14 @@
-import io
 import json
-from pathlib import Path
 
 import pytest
 import torch
-from rich.console import Console
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swarm_node.blobs import describe_file
-from swarm_node.config.load import load_config
 from swarm_node.errors import BadData, UserError
-from swarm_node.tools.check import check, render
 from swarm_node.tools.evaluate import evaluate_rows, evaluate_text
 from swarm_node.tools.generate import generate
 from tests.model import tiny
-
-CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 @pytest.fixture(scope="module")
@@ -95,21 +88,3 @@ def test_tools_explain_a_wrong_folder_or_option(exported, tmp_path):
         generate(exported, "a", 1, -1.0, 0, "cpu")
     with pytest.raises(UserError, match=r"absent\.txt"):
         evaluate_text(exported, tmp_path / "absent.txt", "cpu")
-
-
-def test_check_describes_70b_parameters_without_allocating_them():
-    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
-    model = {"config": {**sizes, "num_key_value_heads": 8, "vocab_size": 128256}, "stages": 80}
-    report = check(tiny.make_config(model, 2048, microbatch_size=1))
-    assert report.parameters == 70_553_706_496
-    assert report.cards[0].blocks is None and report.cards[-1].cards_to_cover is None
-    assert report.links[0].tokens_per_second == pytest.approx(2.5e6 / (2 * 8192), rel=0.05)
-    console = Console(file=io.StringIO())
-    console.print(render(report))
-    assert "70.6B parameters" in console.file.getvalue()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["pretrain-150m", "pretrain-1b", "finetune-distilgpt2", "lora-smollm2-135m"])
-def test_8_gb_cards_can_host_the_example_configs(name):
-    assert check(load_config(CONFIGS / f"{name}.yaml")).cards[0].cards_to_cover

@@ -1,0 +1,173 @@
+"""How fast placed peers train. Arithmetic on a run's numbers, with no I/O.
+
+A peer passes tokens at the least of three rates: its card's, its uplink's, and what its microbatches in flight allow.
+A stage's rate is the sum over its hosts, and the swarm is as fast as its slowest stage.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from swarm_node.codecs import deltas, tensors
+from swarm_node.config.run import Run, StageSpec
+from swarm_node.model.layout import is_block_matrix
+from swarm_node.tools.fleet import Fleet
+
+Limit = Literal["compute", "uplink", "latency"]
+
+_LABEL_BYTES = 4
+# An update reads and writes about 28 bytes a parameter. A gaming card does some 50 operations in the time of one.
+_UPDATE_FLOPS = 28 * 50
+_NEWTON_SCHULZ_STEPS = 5
+# While both are queued, an outer step's transfers and the microbatches are taken to share an uplink evenly.
+_OUTER_SHARE_OF_A_BUSY_LINK = 0.5
+
+
+@dataclass(frozen=True)
+class Host:
+    """A placed peer."""
+
+    lo: int
+    hi: int
+    in_flight: int
+    slowdown: float = 1
+
+
+@dataclass(frozen=True)
+class Forecast:
+    tokens_per_second: float
+    limited_by: Limit
+    slowest_stage: int
+    planned_round_tokens: float
+    round_tokens: float  # more than planned, if an outer step takes longer than the round after it
+    outer_step_seconds: float
+    upload: list[float]  # each host's, in bytes a second
+    between_peers: float  # bytes a second, in all
+
+
+def boundary_bytes(run: Run) -> tuple[float, float]:
+    """What a token sends across a cut, forward and back."""
+    codecs, tokens = run.config.compression, run.config.microbatch_tokens
+    returning = [codecs.gradients, *[codecs.returned_activations] * run.model.reversible]
+    forward = tensors.encoded_size(codecs.activations, run.boundary_shape) / tokens + _LABEL_BYTES
+    return forward, sum(tensors.encoded_size(codec, run.boundary_shape) for codec in returning) / tokens
+
+
+def delta_bytes(run: Run) -> list[int]:
+    return [deltas.encoded_size(run.config.compression.deltas, stage.size) for stage in run.model.stages]
+
+
+def step_flops(run: Run, stage: StageSpec) -> float:
+    """One inner step. Muon's three products cost the same however few tokens the step has."""
+    total = float(_UPDATE_FLOPS * stage.size)
+    for name, shape in stage.layout:
+        if run.config.training.optimizer == "muon" and is_block_matrix(run.model.anatomy, name, shape):
+            short, long = sorted(shape[-2:])
+            total += math.prod(shape[:-2]) * _NEWTON_SCHULZ_STEPS * (4 * short * short * long + 2 * short**3)
+    return total
+
+
+def step_tokens(run: Run) -> int:
+    return run.config.microbatch_tokens * run.config.training.microbatches_per_step
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """One host's, for a token; `outer` is for a round."""
+
+    seconds: float
+    sent: float
+    outer: float
+
+    @property
+    def outer_share(self) -> float:
+        return _OUTER_SHARE_OF_A_BUSY_LINK if self.sent else 1
+
+
+def _costs(run: Run, fleet: Fleet, hosts: Sequence[Host], replicas: Sequence[int]) -> list[_Costs]:
+    stages, (forward, backward) = run.model.stages, boundary_bytes(run)
+    # Each stage is trained on only some of the microbatches if the run drops layers.
+    work = [stage.cost * (1 - run.config.training.layer_drop * (i in run.droppable)) for i, stage in enumerate(stages)]
+    steps = [step_flops(run, stage) / step_tokens(run) for stage in stages]
+    # A replica sends the others their slices of its delta, and its slice of the mean to them and to the seed.
+    # A sole replica sends its delta to the seed, and to the peer that keeps the stage's backup.
+    copies = [(2 * count - 1) / count + (count == 1 < len(hosts)) for count in replicas]
+    outer = [size * times for size, times in zip(delta_bytes(run), copies, strict=True)]
+    return [
+        _Costs(
+            seconds=(host.slowdown * sum(work[host.lo : host.hi]) + sum(steps[host.lo : host.hi])) / fleet.flops,
+            sent=forward * (host.hi < len(stages)) + backward * (host.lo > 0),
+            outer=sum(outer[host.lo : host.hi]),
+        )
+        for host in hosts
+    ]
+
+
+def _windows(run: Run, fleet: Fleet, hosts: Sequence[Host], costs: Sequence[_Costs]) -> list[float]:
+    """Tokens a second at which each host has all its microbatches waiting for the rest of the model."""
+    count, tokens = len(run.model.stages), run.config.microbatch_tokens
+    hop = tokens * sum(boundary_bytes(run)) / fleet.uplink + fleet.round_trip
+    to_the_end = [0.0] * (count + 1)
+    for stage in reversed(range(count)):
+        to_the_end[stage] = hop + min(
+            tokens * cost.seconds + to_the_end[host.hi]
+            for host, cost in zip(hosts, costs, strict=True)
+            if host.lo <= stage < host.hi
+        )
+    most = run.config.training.in_flight or math.inf
+    return [
+        math.inf if host.hi == count else min(most, host.in_flight) / (cost.seconds + to_the_end[host.hi] / tokens)
+        for host, cost in zip(hosts, costs, strict=True)
+    ]
+
+
+def forecast(run: Run, fleet: Fleet, hosts: Sequence[Host]) -> Forecast:
+    """The hosts must cover the model."""
+    serving = [[i for i, host in enumerate(hosts) if host.lo <= s < host.hi] for s in range(len(run.model.stages))]
+    replicas = list(map(len, serving))
+    costs = _costs(run, fleet, hosts, replicas)
+    windows = _windows(run, fleet, hosts, costs)
+    diloco = run.config.diloco
+    planned = max(diloco.tokens_per_round, diloco.min_steps * step_tokens(run) * max(replicas))
+
+    def limits(index: int, swarm_rate: float) -> dict[Limit, float]:
+        cost = costs[index]
+        outer = min(swarm_rate * cost.outer / planned, cost.outer_share * fleet.uplink)
+        link = (fleet.uplink - outer) / cost.sent if cost.sent else math.inf
+        return {"compute": 1 / cost.seconds, "uplink": link, "latency": windows[index]}
+
+    def host_rates(swarm_rate: float) -> list[float]:
+        return [min(limits(index, swarm_rate).values()) for index in range(len(hosts))]
+
+    def stage_rates(swarm_rate: float) -> list[float]:
+        rates = host_rates(swarm_rate)
+        return [sum(rates[index] for index in indices) for indices in serving]
+
+    # A faster swarm has more rounds an hour, whose traffic leaves less of each uplink to its microbatches.
+    rate, too_fast = 0.0, min(stage_rates(0))
+    for _ in range(40):
+        middle = (rate + too_fast) / 2
+        rate, too_fast = (middle, too_fast) if min(stage_rates(middle)) >= middle else (rate, middle)
+
+    by_host, by_stage = host_rates(rate), stage_rates(rate)
+    slowest = by_stage.index(min(by_stage))
+    held_back: dict[Limit, float] = {}
+    for index in serving[slowest]:
+        own = limits(index, rate)
+        cause = min(own, key=own.__getitem__)
+        held_back[cause] = held_back.get(cause, 0) + own[cause]
+    outer_seconds = max(cost.outer / (cost.outer_share * fleet.uplink) for cost in costs)
+    round_tokens = max(planned, rate * outer_seconds)
+    passed = [own * rate / min(by_stage[host.lo : host.hi]) for host, own in zip(hosts, by_host, strict=True)]
+    upload = [own * cost.sent + rate * cost.outer / round_tokens for own, cost in zip(passed, costs, strict=True)]
+    return Forecast(
+        tokens_per_second=rate,
+        limited_by=max(held_back, key=held_back.__getitem__),
+        slowest_stage=slowest,
+        planned_round_tokens=planned,
+        round_tokens=round_tokens,
+        outer_step_seconds=outer_seconds,
+        upload=upload,
+        between_peers=sum(upload) - rate * sum(delta_bytes(run)) / round_tokens,
+    )
