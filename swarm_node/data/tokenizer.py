@@ -1,17 +1,27 @@
 """The run's tokenizer."""
 
+import json
+import logging
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
+from transformers.utils import cached_file
 
 from swarm_node.config.schema import RunConfig
 from swarm_node.errors import UserError
 
+log = logging.getLogger(__name__)
+
 BYTES = "bytes"
 END_TEXT = "<|endoftext|>"
 END_BYTE = 256
+
+_PROBE = "It's 12345 o'clock,  cafe\u0301.\n\n\t日本"
 
 
 def tokenizer_name(config: RunConfig) -> str:
@@ -21,13 +31,20 @@ def tokenizer_name(config: RunConfig) -> str:
 def load_tokenizer(config: RunConfig) -> Any:
     """A fast tokenizer with an end token. It runs no code from the hub. Raises UserError."""
     name = tokenizer_name(config)
-    if name == BYTES:
-        return byte_tokenizer()
+    tokenizer = byte_tokenizer() if name == BYTES else _load(config, name)
+    if isinstance(family := (config.model.config or {}).get("model_type"), str):
+        _warn_if_overruled(tokenizer, family)
+    return tokenizer
+
+
+def _load(config: RunConfig, name: str) -> Any:
     key = "data.tokenizer" if config.data.tokenizer else "model.pretrained"
     if os.path.isabs(name) and not os.path.isdir(name):
         raise UserError(f"{key} names the folder {name}, which does not exist. Give a folder or a hub name.")
     revision = config.model.revision if name == config.model.pretrained else None
     try:
+        if name == config.model.pretrained:
+            name, revision = _holder_of_tokenizer(name, revision)
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # the hub client, transformers and tokenizers share no base class
         raise UserError(f"Cannot load a tokenizer from {name} ({key}): {_diagnose(error)}") from None
@@ -36,7 +53,41 @@ def load_tokenizer(config: RunConfig) -> Any:
         raise UserError(f"{name} ({key}) has no tokenizer.json. Set data.tokenizer to one that has, or to `bytes`.")
     if tokenizer.eos_token_id is None:
         raise UserError(f"The tokenizer of {name} has no end token. Set data.tokenizer to a causal model's tokenizer.")
+    # A family's class has this as a default, which is not saved, and an export names the plain class.
+    tokenizer.init_kwargs |= {"padding_side": tokenizer.padding_side}
     return tokenizer
+
+
+def _holder_of_tokenizer(name: str, revision: str | None) -> tuple[str, str | None]:
+    """The model itself, unless it is an adapter that was saved without a tokenizer: then its base."""
+
+    def find(file: str) -> str | None:
+        return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+    if find("tokenizer_config.json") or find("config.json") or not (file := find("adapter_config.json")):
+        return name, revision
+    settings = json.loads(Path(file).read_text(encoding="utf-8-sig"))
+    base = str(settings.get("base_model_name_or_path"))
+    if not os.path.isdir(name) and os.path.isdir(base):
+        raise ValueError("this hub adapter names a folder of this machine as its base")
+    beside = os.path.join(name, base)
+    return (beside if os.path.isdir(beside) and not os.path.isdir(base) else base), settings.get("revision")
+
+
+def _warn_if_overruled(tokenizer: Any, family: str) -> None:
+    """For some families AutoTokenizer ignores the saved rules, and would cut an export's text in another way."""
+    if family not in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        Path(folder, "config.json").write_text(json.dumps({"model_type": family}))
+        reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if reloaded(_PROBE).input_ids != tokenizer(_PROBE).input_ids:
+        log.warning(
+            "For a %s model, AutoTokenizer in transformers 5 replaces this tokenizer's rules with the family's. "
+            "Load exports with PreTrainedTokenizerFast, or use the family's own tokenizer, or llama or qwen3.",
+            family,
+        )
 
 
 def byte_tokenizer() -> Any:
@@ -65,5 +116,10 @@ def _diagnose(error: Exception) -> str:
         return "it needs its own code, which is never run here. Set data.tokenizer to another one."
     if "not a valid model identifier" in text:
         return "the hub has no such model. Check the name; for a private one, run `hf auth login` or set HF_TOKEN."
+    if "sentencepiece" in text.lower() or "tiktoken" in text:
+        return (
+            "it has no tokenizer.json, and its tokenizer.model is not a SentencePiece model. "
+            "Download that file again (`git lfs pull` in a clone), or set data.tokenizer to one with a tokenizer.json."
+        )
     cause = text.partition("\n")[0].rstrip(". ") or type(error).__name__
     return f"{cause}. Check the name and your connection, or give a folder with a tokenizer.json."

@@ -4,33 +4,43 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 
 from swarm_node.config.run import Anatomy, ModelSpec, StageSpec
 from swarm_node.config.schema import RunConfig
 from swarm_node.errors import UserError
-from swarm_node.model import costs, settings
+from swarm_node.model import costs, inherited, settings
+from swarm_node.model.limits import check_totals
 from swarm_node.model.load import MAX_BLOCKS
 from swarm_node.model.lora import add_adapters, find_targets
 from swarm_node.model.nf4 import quantised_sizes
 from swarm_node.model.probe import probe_family
 from swarm_node.model.skeleton import Model, block_of
-from swarm_node.model.source import Source, attach_weights
+from swarm_node.model.source import Source
+from swarm_node.model.weights import attach_weights, check_headers
 
 
 def describe_model(config: RunConfig, vocab_size: int, eos_token_id: int | None, out: Path) -> ModelSpec:
     """`vocab_size` and `eos_token_id` are the tokenizer's. Files listed in the result are written to `out`."""
     spec, source = outline_model(config, vocab_size, eos_token_id)
-    return attach_weights(spec, source, out) if source else spec
+    if source is None:
+        return spec
+    try:
+        passed_on = inherited.store(source, out)
+        spec = attach_weights(spec, source, out)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot copy {source.name} to {out}: {error}. Check the free space and rights.") from error
+    return spec.model_copy(update={"files": spec.files | passed_on})
 
 
 def outline_model(config: RunConfig, vocab_size: int, eos_token_id: int | None) -> tuple[ModelSpec, Source | None]:
-    """Everything but the pretrained weights, which are neither read nor downloaded."""
+    """Everything but the pretrained weights, of which only the names and shapes are read."""
     section, source = config.model, None
     if section.pretrained and section.config:
         raise UserError("model.pretrained and model.config are both set. Remove one of them.")
     if section.pretrained:
         source = Source.find(section.pretrained, section.revision)
-        source.weight_format()
+        source.shards()
         given = settings.from_pretrained(source.name, source.read_json("config.json"))
     elif section.lora:
         raise UserError("model.lora needs weights to adapt. Set model.pretrained, or remove model.lora.")
@@ -43,6 +53,7 @@ def outline_model(config: RunConfig, vocab_size: int, eos_token_id: int | None) 
         raise UserError(f"The model has {original.num_hidden_layers} blocks. Use at most {MAX_BLOCKS}.")
     values = settings.to_values(original)
     model = settings.build_skeleton(settings.build_config(values))
+    check_totals(model, section.lora)
     anatomy, streams = probe_family(values, config.data.sequence_length)
     width = streams * model.config.hidden_size
     dropout = section.dropout or settings.names_dropout(config)
@@ -55,6 +66,8 @@ def outline_model(config: RunConfig, vocab_size: int, eos_token_id: int | None) 
         tied=list(settings.build_skeleton(original).all_tied_weights_keys.items()) if source else [],
         dropout=dropout,
     )
+    if source:
+        check_headers(spec, source)
     return spec, source
 
 

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from swarm_node.errors import UserError
 from swarm_node.model.device import choose_device
+from swarm_node.model.inherited import GENERATION_CONFIG
 from swarm_node.model.settings import reason
 from swarm_node.model.skeleton import Model, building
+from swarm_node.model.source import ADAPTER_CONFIG, BASE_FOLDER
 
 MANIFEST = "swarm-export.json"
-BASE_FOLDER = "base"
 
-_ADAPTER_CONFIG = "adapter_config.json"
 _DEFAULT_CONTEXT = 1024
 _REMEDY = "Give a folder written by `swarm-node export`."
 
@@ -35,7 +35,7 @@ def open_model(folder: Path, device_name: str | None) -> SavedModel:
     options = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
     try:
         with building():
-            if (folder / _ADAPTER_CONFIG).is_file():
+            if (folder / ADAPTER_CONFIG).is_file():
                 model = _with_adapter(folder, options)
             else:
                 model = _complete(str(folder), options)
@@ -54,9 +54,11 @@ def open_tokenizer(folder: Path) -> Any:
     _check_folder(folder)
     if not (folder / "tokenizer.json").is_file():
         raise UserError(f"{folder} has no tokenizer.json. {_REMEDY}")
+    # For a few families AutoTokenizer puts its own rules in place of those that the run was trained with.
+    loader = PreTrainedTokenizerFast if (folder / MANIFEST).is_file() else AutoTokenizer
     try:
         with building():
-            return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
+            return loader.from_pretrained(str(folder), trust_remote_code=False)
     except Exception as error:
         raise UserError(f"Cannot load the tokenizer in {folder}: {reason(error)}. {_REMEDY}") from error
 
@@ -64,7 +66,7 @@ def open_tokenizer(folder: Path) -> Any:
 def _check_folder(folder: Path) -> None:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. {_REMEDY}")
-    if not any((folder / name).is_file() for name in ("config.json", _ADAPTER_CONFIG)):
+    if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
         inside = (folder / "model" / MANIFEST).is_file()
         raise UserError(f"{folder} holds no model. " + (f"Did you mean {folder / 'model'}?" if inside else _REMEDY))
 
@@ -84,4 +86,6 @@ def _with_adapter(folder: Path, options: dict[str, Any]) -> Model:
         base = _complete(str(folder / BASE_FOLDER), options)
     else:
         base = _complete(config.base_model_name_or_path, {**options, "revision": config.revision})
+    if (folder / GENERATION_CONFIG).is_file():
+        base.generation_config = GenerationConfig.from_pretrained(str(folder))
     return peft.PeftModel.from_pretrained(base, str(folder), torch_device="cpu")

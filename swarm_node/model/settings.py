@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import transformers
@@ -15,7 +15,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from swarm_node.config.run import REVERSIBLE
 from swarm_node.config.schema import RunConfig
 from swarm_node.errors import UserError
-from swarm_node.model.skeleton import Model, is_unwanted, make_config, make_skeleton, sanitise
+from swarm_node.model.limits import check_sizes
+from swarm_node.model.skeleton import Model, building, is_unwanted, make_config, make_skeleton, sanitise
 
 DEFAULT_MODEL = {
     "model_type": "llama",
@@ -26,6 +27,7 @@ DEFAULT_MODEL = {
 }
 _FAMILIES = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, REVERSIBLE}
 _ROTARY_KEYS = {"rope_theta", "rope_scaling", "partial_rotary_factor"}
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len")
 
 
@@ -55,7 +57,7 @@ def _known_keys(model_type: str) -> set[str]:
     config_class = CONFIG_MAPPING[model_type]
     default = make_config({"model_type": model_type})
     keys = {"model_type", *vars(default), *config_class.attribute_map, *getattr(default, "__dataclass_fields__", ())}
-    keys |= {"bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"}
+    keys |= {*_TOKEN_KEYS, "tie_word_embeddings"}
     if hasattr(default, "rope_parameters"):
         keys |= _ROTARY_KEYS
     for owner in (config_class, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]):
@@ -69,6 +71,7 @@ def from_scratch(config: RunConfig, vocab_size: int, eos_token_id: int | None) -
     values = dict(given) if "model_type" in given else {**DEFAULT_MODEL, **given}
     family = values["model_type"]
     _check_family(family)
+    check_sizes(values, "model.config.")
     default = build_config({"model_type": family})
     known = _known_keys(family)
     for key in values:
@@ -84,14 +87,35 @@ def from_scratch(config: RunConfig, vocab_size: int, eos_token_id: int | None) -
         own = default.attribute_map.get(key, key)
         if not {key, own} & set(values) and 0 < (getattr(default, key, 0) or 0) < config.data.sequence_length:
             values[own] = config.data.sequence_length
-    return values
+    size = values["vocab_size"] if isinstance(values["vocab_size"], int) else vocab_size
+    for key in _TOKEN_KEYS:
+        if key in given and any(token >= size for token in token_ids(given[key])):
+            raise UserError(f"model.config.{key} is {given[key]}, but the last token is {size - 1}. Remove the key.")
+    return with_sound_tokens(values, size)
 
 
 def from_pretrained(name: str, values: dict[str, Any]) -> dict[str, Any]:
     _check_family(values.get("model_type"))
     if values.get("quantization_config"):
         raise UserError(f"{name} is quantised, and cannot be trained. Use the model that it was made from.")
-    return values
+    check_sizes(values, f"In the config.json of {name}, ")
+    size = values.get("vocab_size")
+    return with_sound_tokens(values, size if isinstance(size, int) else sys.maxsize)
+
+
+def token_ids(value: Any) -> list[int]:
+    """A config's key holds one id, several or none."""
+    return [token for token in (value if isinstance(value, list) else [value]) if type(token) is int]
+
+
+def with_sound_tokens(values: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """Without ids that name no token. A pad id of -1 means none, but torch would freeze the last embedding."""
+    sound = dict(values)
+    for key in _TOKEN_KEYS:
+        if key in values:
+            kept = [token for token in token_ids(values[key]) if 0 <= token < vocab_size]
+            sound[key] = (kept if isinstance(values[key], list) else kept[0]) if kept else None
+    return sound
 
 
 def names_dropout(config: RunConfig) -> bool:
@@ -102,6 +126,8 @@ def names_dropout(config: RunConfig) -> bool:
 def build_config(values: dict[str, Any]) -> PreTrainedConfig:
     try:
         config = make_config(values)
+        with building():
+            config.validate()  # as saving it would, which other programs do with an export
     except Exception as error:
         raise _unbuildable(values["model_type"], error) from error
     if config.get_text_config() is not config or getattr(config, "is_encoder_decoder", False):

@@ -12,6 +12,7 @@ from swarm_node.config.schema import Precision, RunConfig
 from swarm_node.data.tokenizer import load_tokenizer
 from swarm_node.model.describe import outline_model
 from swarm_node.model.memory import Load, MemoryPlanner
+from swarm_node.model.weights import comes_from_hub
 from swarm_node.text import size_text
 from swarm_node.tools.fleet import GIB, Fleet
 from swarm_node.tools.forecast import (
@@ -104,7 +105,7 @@ def check(config: RunConfig, fleet: Fleet | None = None) -> Report:
     tokenizer = load_tokenizer(config)
     spec, source = outline_model(config, max(tokenizer.get_vocab().values()) + 1, tokenizer.eos_token_id)
     run = Run.model_construct(config=config, model=spec)  # type: ignore[call-arg]
-    from_seed = source is not None and not (source.pinned and source.weight_format() == "model.safetensors")
+    from_seed = source is not None and not comes_from_hub(source)
     report = plan_run(run, fleet or Fleet(), seed_serves_weights=from_seed)
     return replace(report, warnings=[advice, *report.warnings]) if (advice := advise(config)) else report
 

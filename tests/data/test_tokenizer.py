@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, GPT2Config, LlamaConfig
 from swarm_node.config.load import load_config
 from swarm_node.data.tokenizer import load_tokenizer
 from swarm_node.errors import UserError
+from tests.data.sentencepiece_folder import save_sentencepiece
 
 TEXT = "".join(map(chr, range(0x800))) + " 日本 🙂 , it 's\r\n"
 
@@ -71,3 +72,18 @@ def test_gated_and_unknown_models(serve, tmp_path):
     gated, unknown = output.splitlines()
     assert "owner/closed (model.pretrained): it is gated" in gated
     assert "owner/unknown (model.pretrained): the hub has no such model" in unknown
+
+
+def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
+    original, text = save_sentencepiece(tmp_path), "Compact encoding of  JSON:\n日本"
+    config = load_config(None, [f"model.pretrained={tmp_path}"])
+    assert load_tokenizer(config)(text).input_ids == original.encode(text, add_bos=True)
+    (tmp_path / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(UserError, match=r"not a SentencePiece model.*git lfs pull"):
+        load_tokenizer(config)
+
+
+@pytest.mark.parametrize(("family", "warns"), [("qwen2", True), ("qwen3", False)])
+def test_a_family_that_would_overrule_the_tokenizer_gets_a_warning(family, warns, caplog):
+    load_tokenizer(load_config(None, [f"model.config={{model_type: {family}}}"]))
+    assert ("PreTrainedTokenizerFast" in caplog.text) == warns

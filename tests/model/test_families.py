@@ -37,7 +37,7 @@ def test_split_and_export_equal_the_unsplit_model(name, tmp_path):
 def test_a_pretrained_folder_gives_its_own_loss(name, tmp_path):
     model = tiny.save_pretrained(tmp_path / "source", name, shard_size="40KB")
     run = tiny.make_run(tmp_path, {"pretrained": str(tmp_path / "source"), "stages": 3})
-    assert [stage.weight_files for stage in run.model.stages] == [[file] for file in run.model.files]
+    assert [stage.weight_files for stage in run.model.stages] == [[f"weights-00{i}.safetensors"] for i in range(3)]
     torch.testing.assert_close(
         tiny.chain(tiny.load_stages(run, tmp_path), tiny.rows()), tiny.plain_loss(model, tiny.rows())
     )

@@ -13,8 +13,7 @@ from swarm_node.errors import UserError
 from swarm_node.model.load import load_stage, needed_files
 from swarm_node.tools.evaluate import evaluate_rows
 from tests.model import tiny
-
-COMMIT = "ab" * 20
+from tests.model.fake_hub import COMMIT
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -74,18 +73,11 @@ def hub_error(kind, status):
     return kind("refused", response=Mock(status_code=status, headers={}))
 
 
-def test_a_peer_downloads_only_its_own_shards_at_the_pinned_commit(tmp_path, monkeypatch):
-    snapshot, downloads = tmp_path / COMMIT, []
+def test_a_peer_downloads_only_its_own_shards_at_the_pinned_commit(hub, tmp_path):
+    snapshot, downloads = hub.snapshot("someone/model"), hub.downloads
     model = tiny.save_pretrained(snapshot, "llama", shard_size="35KB")
-
-    def download(repo, name, revision):
-        downloads.append((name, revision))
-        return str(snapshot / name)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr("swarm_node.model.hub.exists", lambda _, name: (snapshot / name).exists())
     run = tiny.make_run(tmp_path, {"pretrained": "someone/model", "stages": 3})
-    assert run.model.hub.revision == COMMIT and not run.model.files
+    assert run.model.hub.revision == COMMIT and list(run.model.files) == ["inherited.json"]
     assert all(name.endswith(".json") for name, _ in downloads)
 
     downloads.clear()

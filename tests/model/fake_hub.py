@@ -1,0 +1,35 @@
+"""A model hub made of folders, in place of the hub client's calls."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import huggingface_hub
+from huggingface_hub import errors
+from safetensors.torch import load_file
+
+COMMIT = "ab" * 20
+
+
+class FakeHub:
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.downloads = folder, []
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", self._download)
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", self._list)
+        monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", self._header)
+
+    def snapshot(self, repo):
+        return self.folder / repo / COMMIT
+
+    def _download(self, repo, name, revision):
+        huggingface_hub.utils.validate_repo_id(repo)
+        if not (self.snapshot(repo) / name).is_file():
+            raise errors.RemoteEntryNotFoundError("absent", response=Mock(status_code=404, headers={}))
+        self.downloads.append((name, revision))
+        return str(self.snapshot(repo) / name)
+
+    def _list(self, repo, revision):
+        return [path.name for path in self.snapshot(repo).iterdir()]
+
+    def _header(self, repo, name, revision):
+        tensors = load_file(self.snapshot(repo) / name)
+        return SimpleNamespace(tensors={key: SimpleNamespace(shape=list(t.shape)) for key, t in tensors.items()})
