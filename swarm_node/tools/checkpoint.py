@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import tempfile
 from pathlib import Path
 from typing import Literal
@@ -27,13 +28,29 @@ from swarm_node.store.state import map_weights, state_sizes
 from swarm_node.text import short
 from swarm_node.transfer import Transfer, Unavailable
 
+log = logging.getLogger(__name__)
+
 Dtype = Literal["fp32", "bf16"]
 
 _ATTEMPTS = 5
+_LISTED_ROUNDS = 40
 _NO_CHECKPOINT = "There is no complete checkpoint yet: some stage has never been hosted, or is held elsewhere."
 
 
-async def export_from_swarm(join: str, invite: str | None, out: Path, dtype: Dtype, merge: bool) -> Commit:
+def _of_round(checkpoints: list[list[Commit]], round: int | None) -> list[list[Commit]]:
+    """Best first, so that after a rollback a round's number means the one that was trained last."""
+    chosen = [checkpoint for checkpoint in checkpoints if round in (None, checkpoint[0].tip.round)]
+    if checkpoints and not chosen:
+        kept = [str(number) for number in sorted({checkpoint[0].tip.round for checkpoint in checkpoints})]
+        if len(kept) > _LISTED_ROUNDS:
+            kept[_LISTED_ROUNDS // 2 : -_LISTED_ROUNDS // 2] = ["..."]
+        raise UserError(f"Round {round} is not kept. Give --round one of: {', '.join(kept)}.")
+    return chosen
+
+
+async def export_from_swarm(
+    join: str, invite: str | None, out: Path, dtype: Dtype, merge: bool, round: int | None = None
+) -> Commit:
     from swarm_node.tools.export import check_destination, needed_blobs
 
     check_destination(out)
@@ -47,9 +64,8 @@ async def export_from_swarm(join: str, invite: str | None, out: Path, dtype: Dty
             transfer = Transfer(node.network.rpc, [])
             for attempt in range(_ATTEMPTS):
                 held = await _survey(node, entry)
-                found = checkpoints_among(
-                    (c for commits in held.values() for c in commits), len(charter.run.model.stages)
-                )
+                commits = (commit for own in held.values() for commit in own)
+                found = _of_round(checkpoints_among(commits, len(charter.run.model.stages)), round)
                 try:
                     if not found:
                         raise Unavailable(_NO_CHECKPOINT)
@@ -87,7 +103,9 @@ def _check_sizes(run: Run, checkpoint: list[Commit]) -> None:
         raise Unavailable("a peer offered a checkpoint of another model.")
 
 
-def export_from_folder(path: Path, out: Path, dtype: Dtype = "fp32", merge: bool = False) -> Commit:
+def export_from_folder(
+    path: Path, out: Path, dtype: Dtype = "fp32", merge: bool = False, round: int | None = None
+) -> Commit:
     """Safe while the folder's node is running: a state that is mapped outlives its file."""
     from swarm_node.tools.export import check_destination, needed_blobs
 
@@ -98,20 +116,33 @@ def export_from_folder(path: Path, out: Path, dtype: Dtype = "fp32", merge: bool
     run, files, names = charter.run, BlobStore(folder.files), folder.memo().names
     if not all(map(files.has, needed_blobs(run))):
         raise UserError(f"{path} lacks the tokenizer or the base model. Export from a seed's folder, or with --join.")
+    if spoilt := next((blob for blob in needed_blobs(run) if not _is_intact(files, blob)), None):
+        raise UserError(f"{files.path(spoilt)} is damaged. Copy it from another seed, or export with --join.")
+    damaged: set[int] = set()
     for _ in range(_ATTEMPTS):
         store = CommitStore(path, len(run.model.stages))
         store.load()
-        for checkpoint in store.checkpoints():
-            with contextlib.suppress(FileNotFoundError, ValueError):
+        for checkpoint in _of_round(store.checkpoints(), round):
+            try:
+                if not all(_is_intact(store.blobs, commit.header.state) for commit in checkpoint):
+                    damaged.add(checkpoint[0].tip.round)
+                    continue
                 weights = [_weights(run, store.blobs, commit) for commit in checkpoint]
-                if all(_is_intact(store.blobs, commit.header.state) for commit in checkpoint):
-                    _write(run, checkpoint, weights, files, names, out, dtype, merge)
-                    return checkpoint[0]
-    raise UserError(f"{_NO_CHECKPOINT} Export from a seed's folder, or with --join.")
+            except FileNotFoundError:  # the node has just moved on
+                break
+            for number in sorted(damaged):
+                log.warning("Round %d is damaged on disk, so an earlier checkpoint is exported.", number)
+            _write(run, checkpoint, weights, files, names, out, dtype, merge)
+            return checkpoint[0]
+        else:
+            if damaged:
+                break
+    cause = f"Round {max(damaged)} is damaged on disk." if damaged else _NO_CHECKPOINT
+    raise UserError(f"{cause} Export from {'another' if damaged else 'a'} seed's folder, or with --join.")
 
 
-def _is_intact(blobs: BlobStore, state: Blob) -> bool:
-    return describe_file(blobs.path(state)) == state
+def _is_intact(blobs: BlobStore, blob: Blob) -> bool:
+    return describe_file(blobs.path(blob)) == blob
 
 
 def _weights(run: Run, blobs: BlobStore, commit: Commit) -> np.ndarray:
@@ -135,14 +166,17 @@ def _write(
         name = names.get(peer) or short(peer)
         contributors[name] = contributors.get(name, 0) + tokens
     tip = checkpoint[0].tip
-    write_export(
-        run,
-        weights.__getitem__,
-        files.path,
-        out,
-        dtype=dtype,
-        merge=merge,
-        round=tip.round,
-        tokens=tip.tokens,
-        contributors=contributors,
-    )
+    try:
+        write_export(
+            run,
+            weights.__getitem__,
+            files.path,
+            out,
+            dtype=dtype,
+            merge=merge,
+            round=tip.round,
+            tokens=tip.tokens,
+            contributors=contributors,
+        )
+    except BadData as error:
+        raise UserError(f"Cannot export: {error}. Install the organiser's release of swarm-node.") from error

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -12,31 +11,37 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from swarm_node.blobs import Blob
 from swarm_node.config.run import Run
 from swarm_node.errors import BadData, UserError
+from swarm_node.model import inherited
 from swarm_node.model.device import DTYPES
-from swarm_node.model.folder import BASE_FOLDER, MANIFEST
+from swarm_node.model.folder import MANIFEST
 from swarm_node.model.load import checked_skeleton, load_base, needed_files
 from swarm_node.model.lora import A_SUFFIX, B_SUFFIX, is_transposed, targets_of
-from swarm_node.model.skeleton import building, make_config, make_skeleton, sanitise
+from swarm_node.model.nf4 import round_to_nf4
+from swarm_node.model.skeleton import make_config, make_skeleton
+from swarm_node.model.source import ADAPTER_CONFIG, BASE_FOLDER
+from swarm_node.tools.card import model_card
+from swarm_node.tools.export_settings import (
+    generation_settings,
+    model_values,
+    write_config,
+    write_json,
+    write_tokenizer,
+)
 
 Tensors = dict[str, torch.Tensor]
-
-# The run names its tokenizer's files, and a name such as config.json or x.py would turn data into code.
-_TOKENIZER_FILE = re.compile(
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
-    r"|(merges|vocab)\.txt|\w[\w.]*\.model|chat_template\.jinja"
-)
 
 
 def needed_blobs(run: Run) -> list[Blob]:
     """The files that `write_export` will ask for. An adapter takes its base along unless that is on the hub."""
     names = {name for index in range(len(run.model.stages)) for name in needed_files(run, index, initial=False)}
+    names |= inherited.inherited_files(run.model).keys()
     return [*run.data.tokenizer.values(), *(run.model.files[name] for name in sorted(names))]
 
 
@@ -61,19 +66,27 @@ def write_export(
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
             folder = Path(scratch, "new")
             folder.mkdir()
+            special, base = write_tokenizer(run, files, folder), inherited.load(run.model, files)
+            values, models = model_values(run, special), [folder]
             if not adapter:
-                _write_model(run, lambda index: _whole_stage(run, index, weights, files), folder, DTYPES[dtype])
+                _write_model(run, values, lambda index: _whole_stage(run, index, weights, files), folder, DTYPES[dtype])
             else:
                 _write_adapter(run, weights, folder, out, DTYPES[dtype])
                 if not run.model.hub:
-                    _write_model(run, lambda index: _base(run, index, files), folder / BASE_FOLDER, DTYPES[dtype])
-            _write_tokenizer(run, files, folder)
-            (folder / "README.md").write_text(_model_card(run, adapter, round, tokens, contributors), encoding="utf-8")
+                    models.append(folder / BASE_FOLDER)
+                    _write_model(run, values, lambda index: _base(run, index, files), models[-1], DTYPES[dtype])
+            for model in models:
+                write_json(model / inherited.GENERATION_CONFIG, generation_settings(run, base.generation, special))
+            for name in filter(inherited.is_licence, run.model.files):
+                shutil.copyfile(files(run.model.files[name]), folder / name)
+            card = model_card(run, base, adapter, round, tokens, contributors)
+            (folder / "README.md").write_text(card, encoding="utf-8")
             facts = {"round": round, "tokens": tokens, "sequence_length": run.config.data.sequence_length}
-            _write_json(folder / MANIFEST, {"format": 1, **facts, "files": _listing(folder)})
+            write_json(folder / MANIFEST, {"format": 1, **facts, "files": _listing(folder)})
             _swap_in(folder, out, Path(scratch, "old"))
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error.strerror or error}. Free some space, or change --out.") from error
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot write {out}: {cause}. Free some space, or change --out.") from error
 
 
 def check_destination(out: Path) -> None:
@@ -108,10 +121,6 @@ def _swap_in(folder: Path, out: Path, old: Path) -> None:
         raise
 
 
-def _write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
 def _trained(run: Run, index: int, flat: np.ndarray) -> Tensors:
     stage = run.model.stages[index]
     if flat.shape != (stage.size,):
@@ -124,9 +133,12 @@ def _trained(run: Run, index: int, flat: np.ndarray) -> Tensors:
     return tensors
 
 
-def _base(run: Run, index: int, files: Callable[[Blob], Path]) -> Tensors:
+def _base(run: Run, index: int, files: Callable[[Blob], Path], *, nf4: bool = False) -> Tensors:
     paths = {name: files(run.model.files[name]) for name in needed_files(run, index, initial=False)}
-    state = load_base(run, index, paths, torch.float32, initial=False).state_dict()
+    model = load_base(run, index, paths, torch.float32, initial=False)
+    if nf4:
+        round_to_nf4(model, run.model.anatomy)
+    state = model.state_dict()
     # Weights that were tied may share memory, which safetensors refuses.
     tied = {name for pair in run.model.tied for name in pair}
     return {name: tensor.clone() if name in tied else tensor for name, tensor in state.items()}
@@ -135,7 +147,8 @@ def _base(run: Run, index: int, files: Callable[[Blob], Path]) -> Tensors:
 def _whole_stage(run: Run, index: int, weights: Callable[[int], np.ndarray], files: Callable[[Blob], Path]) -> Tensors:
     skeleton = checked_skeleton(run, index)
     stage, lora = run.model.stages[index], run.config.model.lora
-    state = _base(run, index, files) if stage.frozen else {}
+    # Adapters are merged into the base that they were trained on.
+    state = _base(run, index, files, nf4=lora is not None and lora.base == "nf4") if stage.frozen else {}
     trained = _trained(run, index, weights(index))
     if not lora:
         return state | trained
@@ -147,14 +160,23 @@ def _whole_stage(run: Run, index: int, weights: Callable[[int], np.ndarray], fil
     return state
 
 
-def _write_model(run: Run, stage_tensors: Callable[[int], Tensors], folder: Path, dtype: torch.dtype) -> None:
+def _write_model(
+    run: Run, values: dict[str, Any], stage_tensors: Callable[[int], Tensors], folder: Path, dtype: torch.dtype
+) -> None:
     folder.mkdir(exist_ok=True)
     checked_skeleton(run, 0)
-    skeleton = make_skeleton(make_config(run.model.config))
+    skeleton = make_skeleton(make_config(values))
     parameters = {name for name, _ in skeleton.named_parameters()}
     count, size, shards = len(run.model.stages), 0, {}
+    twins: Tensors = {}
+    tied = False
     for index in range(count):
-        state = {name: value.to(dtype) if name in parameters else value for name, value in stage_tensors(index).items()}
+        state = stage_tensors(index)
+        twins |= {name: state[name] for pair in run.model.tied for name in pair if name in state}
+        # Training unties the head from the embeddings. LoRA changes neither, so they can be stored once again.
+        if index == count - 1 and (tied := _still_tied(run, twins)):
+            state = {name: value for name, value in state.items() if name not in dict(run.model.tied)}
+        state = {name: value.to(dtype) if name in parameters else value for name, value in state.items()}
         # The family's published key names, which other programs expect.
         state = {name: value.contiguous() for name, value in revert_weight_conversion(skeleton, state).items()}
         file = f"model-{index + 1:05}-of-{count:05}.safetensors"
@@ -162,18 +184,16 @@ def _write_model(run: Run, stage_tensors: Callable[[int], Tensors], folder: Path
         shards.update(dict.fromkeys(state, file))
         size += sum(value.nbytes for value in state.values())
         del state
-    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": shards})
-    config = make_config(run.model.config)
-    config.architectures, config.dtype = [type(skeleton).__name__], dtype
-    tokens = {key: getattr(config, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    with building():
-        config.save_pretrained(folder)
-        GenerationConfig(**tokens).save_pretrained(folder)
+    write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": shards})
+    write_config(values, dtype, tied, folder)
+
+
+def _still_tied(run: Run, twins: Tensors) -> bool:
+    pairs = run.model.tied
+    return bool(pairs) and all({a, b} <= twins.keys() and torch.equal(twins[a], twins[b]) for a, b in pairs)
 
 
 def _write_adapter(run: Run, weights: Callable[[int], np.ndarray], folder: Path, out: Path, dtype: torch.dtype) -> None:
-    import peft  # takes seconds, and most runs do without
-
     lora, hub = run.config.model.lora, run.model.hub
     assert lora is not None
     state, targets, transposed = {}, set(), False
@@ -184,66 +204,18 @@ def _write_adapter(run: Run, weights: Callable[[int], np.ndarray], folder: Path,
         for name, value in _trained(run, index, weights(index)).items():
             state["base_model.model." + name.replace(".default.", ".")] = value.to(dtype)
     save_file(state, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        base_model_name_or_path=hub.repo if hub else str(out / BASE_FOLDER),
-        revision=hub.revision if hub else None,
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        target_modules=sorted(targets),
-        fan_in_fan_out=transposed,
-        inference_mode=True,
-    ).save_pretrained(str(folder))
-
-
-def _write_tokenizer(run: Run, files: Callable[[Blob], Path], folder: Path) -> None:
-    for name, blob in run.data.tokenizer.items():
-        if name == "tokenizer_config.json":
-            try:
-                given = dict(json.loads(files(blob).read_text(encoding="utf-8")))
-            except (ValueError, TypeError) as error:
-                raise BadData(f"the run's {name} is not a JSON object") from error
-            kept = {key: value for key, value in sanitise(given).items() if not key.endswith(("_file", "_files"))}
-            _write_json(folder / name, kept | {key: given[key] for key in given.keys() & {"tokenizer_class"}})
-        elif _TOKENIZER_FILE.fullmatch(name):
-            shutil.copyfile(files(blob), folder / name)
-
-
-def _as_text(name: str) -> str:
-    """A stranger's words as a code span, in which Markdown sees no link, tag or table cell."""
-    return "`" + ("".join(c if c.isprintable() and c not in "`|<>" else " " for c in name[:100]).strip() or "?") + "`"
-
-
-def _model_card(run: Run, adapter: bool, round: int, tokens: int, contributors: Mapping[str, int]) -> str:
-    config, hub = run.config, run.model.hub
-    header = [f"library_name: {'peft' if adapter else 'transformers'}", "pipeline_tag: text-generation"]
-    start = "pretrained weights" if config.model.pretrained else "random weights"
-    if hub:
-        header.append(f"base_model: {json.dumps(hub.repo)}")
-        start = f"`{hub.repo}` at `{hub.revision}`"
-    trained = f"{sum(stage.size for stage in run.model.stages):,}"
-    if lora := config.model.lora:
-        trained += f" (LoRA of rank {lora.rank}, {'as an adapter' if adapter else 'merged'})"
-    facts = {
-        "Family": _as_text(run.model.config["model_type"]),
-        "Started from": start,
-        "Trained parameters": trained,
-        "Blocks": f"{run.boundaries[-1]} in {len(run.model.stages)} stages",
-        "Tokens": f"{tokens:,} of {config.training.total_tokens:,}",
-        "Rounds": round,
-        "Sequence length": config.data.sequence_length,
-        "Optimizer": f"{config.training.optimizer} at {config.training.lr:g}, with DiLoCo",
+    # Only keys that every peft knows: older ones refuse those that a newer one writes.
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": hub.repo if hub else str(out / BASE_FOLDER),
+        "revision": hub.revision if hub else None,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted(targets),
+        "fan_in_fan_out": transposed,
+        "inference_mode": True,
     }
-    ranked = sorted(contributors.items(), key=lambda item: (-item[1], item[0]))
-    lines = [
-        *["---", *header, "tags: [swarm-node]", "---", ""],
-        *[f"# {_as_text(config.name)}", "", "Trained by volunteers with swarm-node.", ""],
-        *["| Run | |", "| --- | --- |", *(f"| {key} | {value} |" for key, value in facts.items()), ""],
-        *["## Use", "", "```python", *["import swarm_node  # registers this family"] * run.model.reversible],
-        *["from transformers import AutoModelForCausalLM, AutoTokenizer", ""],
-        "model = AutoModelForCausalLM.from_pretrained(folder)" + ("  # needs peft" if adapter else ""),
-        *["tokenizer = AutoTokenizer.from_pretrained(folder)", "```", ""],
-        *["## Contributors", "", "| Name | Tokens |", "| --- | ---: |"],
-        *(f"| {_as_text(name)} | {count:,} |" for name, count in ranked),
-    ]
-    return "\n".join(lines) + "\n"
+    write_json(folder / ADAPTER_CONFIG, settings)

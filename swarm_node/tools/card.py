@@ -1,0 +1,63 @@
+"""The model card of an export."""
+
+from collections.abc import Mapping
+
+import yaml
+
+from swarm_node.config.run import Run
+from swarm_node.model.inherited import Inherited, is_licence
+
+_NF4 = (
+    "The adapter was trained on a 4-bit base. For the loss seen in training, load it with "
+    '`quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")`.'
+)
+
+
+def _as_text(name: str) -> str:
+    """A stranger's words as a code span, in which Markdown sees no link, tag or table cell."""
+    return "`" + ("".join(c if c.isprintable() and c not in "`|<>" else " " for c in name[:100]).strip() or "?") + "`"
+
+
+def _header(base: Inherited, adapter: bool) -> str:
+    values = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "text-generation", **base.card}
+    if "base_model" in values:
+        values["base_model_relation"] = "adapter" if adapter else "finetune"
+    return yaml.safe_dump(values | {"tags": ["swarm-node"]}, sort_keys=False).rstrip()
+
+
+def model_card(
+    run: Run, base: Inherited, adapter: bool, round: int, tokens: int, contributors: Mapping[str, int]
+) -> str:
+    config, lora = run.config, run.config.model.lora
+    start = "pretrained weights" if config.model.pretrained else "random weights"
+    if base.origin:
+        start = f"`{base.origin.repo}` at `{base.origin.revision}`"
+    trained = f"{sum(stage.size for stage in run.model.stages):,}"
+    if lora:
+        trained += f" (LoRA of rank {lora.rank}, {'as an adapter' if adapter else 'merged'})"
+    facts = {
+        "Family": _as_text(run.model.config["model_type"]),
+        "Started from": start,
+        "Trained parameters": trained,
+        "Blocks": f"{run.boundaries[-1]} in {len(run.model.stages)} stages",
+        "Tokens": f"{tokens:,} of {config.training.total_tokens:,}",
+        "Rounds": round,
+        "Sequence length": config.data.sequence_length,
+        "Optimizer": f"{config.training.optimizer} at {config.training.lr:g}, with DiLoCo",
+    }
+    if licences := sorted(filter(is_licence, run.model.files)):
+        facts["The base's terms"] = ", ".join(f"[{name}]({name})" for name in licences)
+    ranked = sorted(contributors.items(), key=lambda item: (-item[1], item[0]))
+    lines = [
+        *["---", _header(base, adapter), "---", ""],
+        *[f"# {_as_text(config.name)}", "", "Trained by volunteers with swarm-node.", ""],
+        *["| Run | |", "| --- | --- |", *(f"| {key} | {value} |" for key, value in facts.items()), ""],
+        *["## Use", "", "```python", *["import swarm_node  # registers this family"] * run.model.reversible],
+        *["from transformers import AutoModelForCausalLM, AutoTokenizer", ""],
+        "model = AutoModelForCausalLM.from_pretrained(folder)" + ("  # needs peft" if adapter else ""),
+        *["tokenizer = AutoTokenizer.from_pretrained(folder)", "```", ""],
+        *([_NF4, ""] if adapter and lora and lora.base == "nf4" else []),
+        *["## Contributors", "", "| Name | Tokens |", "| --- | ---: |"],
+        *(f"| {_as_text(name)} | {count:,} |" for name, count in ranked),
+    ]
+    return "\n".join(lines) + "\n"

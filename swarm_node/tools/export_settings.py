@@ -1,0 +1,94 @@
+"""An export's config, generation config and tokenizer files, which transformers 4.57 and 5 read alike."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
+from swarm_node.blobs import Blob
+from swarm_node.config.run import Run
+from swarm_node.errors import BadData
+from swarm_node.model.legacy import with_legacy_keys
+from swarm_node.model.settings import token_ids, with_sound_tokens
+from swarm_node.model.skeleton import make_config, model_class, sanitise
+
+# The run names its tokenizer's files, and a name such as config.json or x.py would turn data into code.
+_TOKENIZER_FILE = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
+    r"|(merges|vocab)\.txt|\w[\w.]*\.model|chat_template\.jinja"
+)
+_TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+_ROLES = ("bos_token", "eos_token", "pad_token")
+_ABOUT_THE_ORGANISERS_COPY = ("is_local", "local_files_only")
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def write_tokenizer(run: Run, files: Callable[[Blob], Path], folder: Path) -> dict[str, int]:
+    """Returns the ids of its special tokens, under a config's keys."""
+    for name, blob in run.data.tokenizer.items():
+        if _TOKENIZER_FILE.fullmatch(name):
+            shutil.copyfile(files(blob), folder / name)
+    if _TOKENIZER_CONFIG not in run.data.tokenizer:
+        return {}
+    try:
+        given = dict(json.loads((folder / _TOKENIZER_CONFIG).read_text(encoding="utf-8")))
+        backend = Tokenizer.from_file(str(folder / _TOKENIZER)) if _TOKENIZER in run.data.tokenizer else None
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise BadData("the run's tokenizer cannot be read") from error
+    unwanted = ("_file", "_files", *_ABOUT_THE_ORGANISERS_COPY)
+    settings = {key: value for key, value in sanitise(given).items() if not key.endswith(unwanted)}
+    write_json(folder / _TOKENIZER_CONFIG, _for_any_version(settings, backend) if backend else settings)
+    tokens = {role: token for role in _ROLES if isinstance(token := settings.get(role), str)}
+    ids = {role + "_id": backend.token_to_id(token) for role, token in tokens.items() if backend}
+    return {key: value for key, value in ids.items() if value is not None}
+
+
+def _for_any_version(settings: dict[str, Any], backend: Tokenizer) -> dict[str, Any]:
+    """A family's own class rebuilds parts of tokenizer.json, differently in each version. The plain one does not."""
+    settings = settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    # Version 4 would add token_type_ids, which `generate` refuses.
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
+    # It also sets the pre-tokenizer by this key.
+    settings["add_prefix_space"] = getattr(backend.pre_tokenizer, "add_prefix_space", False)
+    # There, `extra_special_tokens` are those with names, and the list has another key.
+    named = settings.pop("model_specific_special_tokens", None)
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    return settings | ({"extra_special_tokens": named} if named else {})
+
+
+def model_values(run: Run, special: Mapping[str, int]) -> dict[str, Any]:
+    """The run's transformers config, with token ids that exist."""
+    values = with_sound_tokens(run.model.config, run.model.vocab_size)
+    section = run.config.model
+    if "bos_token_id" in special and not section.pretrained and "bos_token_id" not in (section.config or {}):
+        values["bos_token_id"] = special["bos_token_id"]
+    return values
+
+
+def write_config(values: Mapping[str, Any], dtype: torch.dtype, tied: bool, folder: Path) -> None:
+    config = make_config({**values, "tie_word_embeddings": tied})
+    config.architectures, config.dtype = [model_class(config).__name__], dtype
+    write_json(folder / "config.json", with_legacy_keys(json.loads(config.to_json_string()), config))
+
+
+def generation_settings(run: Run, base: Mapping[str, Any], special: Mapping[str, int]) -> dict[str, Any]:
+    """The base's settings. Generation stops where the base's did, and at whatever ended a text or turn in training."""
+    values = model_values(run, special)
+    settings = with_sound_tokens(base, run.model.vocab_size)
+    for key in (role + "_id" for role in _ROLES):
+        choices = (settings.pop(key, None), values.get(key), special.get(key))
+        if found := [choice for choice in choices if choice is not None]:
+            settings[key] = found[0]
+    ends = [*token_ids(settings.get("eos_token_id")), *token_ids(special.get("eos_token_id")), *run.data.stop_tokens]
+    if ends := list(dict.fromkeys(ends)):
+        settings["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+    return settings
