@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import threading
 from collections import deque
@@ -17,6 +18,7 @@ from swarm_node import aio
 from swarm_node.errors import UserError
 from swarm_node.node.status import Status
 from swarm_node.settings import NodeSettings, Resources
+from swarm_node.stop import DEFAULT_SECONDS, Stop
 from swarm_node.text import parse_size
 from swarm_node.tools.local import Summary, run_local
 
@@ -70,10 +72,11 @@ def join(
     listen: str | Sequence[str] = (),
     on_round: Callback | None = None,
     on_finish: Callback | None = None,
+    stop_timeout: float = DEFAULT_SECONDS,
 ) -> Status:
     """Be a peer in this process until the run is finished, and return its last status.
 
-    Ctrl-C, or an exception in a callback, hands the peer's work over and is then raised.
+    Ctrl-C, or an exception in a callback, hands the peer's work over within `stop_timeout` seconds, and is then raised.
     """
     if threads is not None and not 1 <= threads <= 1024:
         raise UserError(f"threads is {threads}. Give a number from 1 to 1024.")
@@ -91,7 +94,11 @@ def join(
         while backlog:
             rounds.see(backlog.popleft())
 
-    _run(lambda stop: run_peer(settings, resources, stop, lambda status, _: backlog.append(status)), deliver)
+    _run(
+        lambda stop: run_peer(settings, resources, stop, lambda status, _: backlog.append(status)),
+        deliver,
+        stop_timeout,
+    )
     return rounds.finish(on_finish)
 
 
@@ -147,17 +154,23 @@ class _Rounds:
         return self._last
 
 
-def _run(work: Callable[[asyncio.Event], Awaitable[T]], meanwhile: Callable[[], None] = lambda: None) -> T:
+def _run(
+    work: Callable[[Stop], Awaitable[T]],
+    meanwhile: Callable[[], None] = lambda: None,
+    stop_timeout: float = DEFAULT_SECONDS,
+) -> T:
     """On a thread of its own, so that a slow callback delays no heartbeat and a notebook's loop is no obstacle."""
     interrupted = threading.Event()
 
     async def main() -> T:
-        stop = asyncio.Event()
+        stop = Stop()
         task = asyncio.ensure_future(work(stop))
         while not task.done():
             await asyncio.wait([task], timeout=_POLL_SECONDS)
             if interrupted.is_set():
-                stop.set()
+                stop.request(stop_timeout)
+        if last_line := stop.farewell():
+            logging.getLogger("swarm_node").info("%s", last_line)
         return task.result()
 
     with ThreadPoolExecutor(1, "swarm-node") as pool, contextlib.ExitStack() as stack:

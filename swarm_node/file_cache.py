@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # Fetched ahead, so that training goes on with fresh data for a while if every seed is away.
 _STOCK_BYTES = 32 << 20
+_STOCK_ROUNDS = 4
 
 
 class FileCache:
@@ -47,7 +48,8 @@ class FileCache:
         """Fetch the shards that come next, as far as the run will read them."""
         run = self._board.run
         unread = max(0, run.config.training.total_tokens - self._board.view.tokens) * run.data.token_bytes
-        room, wanted = min(_STOCK_BYTES, cache_bytes // 2, unread), []
+        ahead = max(_STOCK_BYTES, _STOCK_ROUNDS * run.config.diloco.tokens_per_round * run.data.token_bytes)
+        room, wanted = min(ahead, cache_bytes // 2, unread), []
         for blob in (run.data.train[shard].blob for shard in order):
             if room <= 0:
                 break

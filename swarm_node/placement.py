@@ -5,7 +5,7 @@ the swarm is as fast as its slowest stage.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 Span = tuple[int, int]
@@ -21,6 +21,7 @@ class Volunteer:
     reach: Sequence[int]  # from each first stage, the end of the longest span that fits
     span: Span | None = None
     pinned: bool = False
+    serving: bool = True  # and not still on its way to its span, or downloading it
 
     def choices(self) -> list[Span]:
         """The longest spans only: each cut costs the link more than balance could win back."""
@@ -87,16 +88,20 @@ def move(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> tuple[str, S
         return None  # newcomers go first, and at no cost
     rates = throughputs(costs, peers)
     slowest = min(rates)
-    hosts = [sum(1 for p in peers.values() if p.span and p.span[0] <= s < p.span[1]) for s in range(len(costs))]
+    hosts = _hosts(len(costs), peers.values())
+    serving = _hosts(len(costs), [peer for peer in peers.values() if peer.serving])
     nudge = None
     for name, peer in sorted(peers.items()):
         if peer.span is None or peer.pinned:
             continue
         without, others = _with(rates, costs, -peer.speed, peer.span), _count(hosts, peer.span, -1)
+        needed_at = [s for s in range(*peer.span) if peer.serving and serving[s] == 1]
         better = {}
         for span in peer.choices():
             after, counts = _with(without, costs, peer.speed, span), _count(others, span, 1)
             if any(hosts[s] and not counts[s] for s in range(len(costs))):
+                continue
+            if any(not span[0] <= stage < span[1] for stage in needed_at):
                 continue
             safe = all(new >= min(old * 0.999, CLEAR_MARGIN * slowest) for old, new in zip(rates, after, strict=True))
             lifts = any(counts[s] > hosts[s] and rates[s] <= slowest * 1.001 for s in range(len(costs)))
@@ -107,6 +112,10 @@ def move(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> tuple[str, S
         if better:
             return name, max(better, key=lambda span: better[span])
     return nudge
+
+
+def _hosts(stages: int, peers: Collection[Volunteer]) -> list[int]:
+    return [sum(1 for peer in peers if peer.span and peer.span[0] <= stage < peer.span[1]) for stage in range(stages)]
 
 
 def _count(hosts: Sequence[int], span: Span, change: int) -> list[int]:

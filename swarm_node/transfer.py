@@ -1,25 +1,28 @@
 """Blobs between peers, in checked chunks. A download resumes where it stopped and draws on several holders."""
 
 import asyncio
+import contextlib
 import errno
 import os
 import weakref
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import TypeVar
 
 from pydantic import Field
 
-from swarm_node import aio
+from swarm_node import aio, timing
 from swarm_node.blobs import CHUNK_BYTES, Blob, index_file, sha256
 from swarm_node.net.rpc import Caller, CallFailed, Calls, Method, Refused
 from swarm_node.net.wire import Count, Message
 from swarm_node.store.blob_store import BlobStore
 
+T = TypeVar("T")
+
 _DIGEST_BYTES = 32
-_CHUNK_SECONDS = 60
-_PIN_SECONDS = 45
-# Two chunks fill a 40 Mbit/s link at 100 ms, and leave a microbatch little to queue behind.
-_CHUNKS_OUTSTANDING = 2
+# These fill a 100 Mbit/s link at 80 ms. The sender's window, and not they, bounds what queues on its uplink.
+_CHUNKS_OUTSTANDING = 4
+_CHUNKS_FROM_ONE_PEER = 8  # for all blobs together
 
 
 class Read(Message):
@@ -28,8 +31,8 @@ class Read(Message):
     size: int = Field(0, ge=0, le=CHUNK_BYTES, description="0 asks for the digests of the chunks.")
 
 
-READ = Method("read", Read, Message, "transfer", rate=2000)
-READ_DELTA = Method("read-delta", Read, Message, "averaging", rate=2000)
+READ = Method("read", Read, Message, "transfer", rate=2000, bulk=True)
+READ_DELTA = Method("read-delta", Read, Message, "averaging", rate=2000, bulk=True)
 
 
 class Unavailable(Exception):
@@ -37,17 +40,21 @@ class Unavailable(Exception):
 
 
 class Transfer:
-    def __init__(self, calls: Calls, stores: Sequence[BlobStore]) -> None:
+    def __init__(self, calls: Calls, stores: Sequence[BlobStore], is_alive: Callable[[str], bool] = bool) -> None:
+        self.bytes_fetched = 0
+        self.bytes_served: Counter[str] = Counter()  # by reader
         self.protected: set[str] = set()
         self._calls = calls
         self._stores = stores
+        self._is_alive = is_alive
+        self._slots: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
         self._pinned: dict[str, float] = {}
         self._fetching: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         calls.serve(READ, self._serve)
         calls.serve(READ_DELTA, self._serve_delta)
 
     def pin(self, blob: Blob) -> None:
-        self._pinned[blob.digest] = aio.now() + _PIN_SECONDS
+        self._pinned[blob.digest] = aio.now() + timing.pin_seconds(blob.size)
 
     def in_use(self) -> set[str]:
         """Blobs that someone is downloading, and the `protected` ones, which must outlive their commits."""
@@ -57,7 +64,7 @@ class Transfer:
     async def _serve(self, caller: Caller, request: Read) -> Message:
         reply = await self._serve_delta(caller, request)
         if request.size and request.offset + request.size == request.blob.size:
-            self._pinned[request.blob.digest] = aio.now() + _PIN_SECONDS / 4
+            self._pinned[request.blob.digest] = aio.now() + timing.pin_seconds(request.blob.size) / 4
         else:
             self.pin(request.blob)
         return reply
@@ -68,54 +75,78 @@ class Transfer:
             raise Refused("it does not hold that")
         if request.size == 0:
             return Message(payload=await asyncio.to_thread(store.index, request.blob))
+        self.bytes_served[caller.peer] += request.size
         return Message(payload=store.read(request.blob, request.offset, request.size))
 
-    async def read_range(self, peer: str, blob: Blob, start: int, stop: int) -> bytearray:
-        """Part of a delta, straight from its author, whose stream is all that vouches for it."""
-        data = bytearray(stop - start)
+    async def read_range(
+        self, peer: str, blob: Blob, start: int, stop: int, sink: Callable[[int, bytes], None]
+    ) -> None:
+        """Part of a delta, straight from its holder, whose stream is all that vouches for it.
+
+        `sink` gets each chunk with its offset from `start`, in any order. Raises `CallFailed`.
+        """
         offsets = deque(range(start, stop, CHUNK_BYTES))
 
         async def work() -> None:
             while offsets:
                 offset = offsets.popleft()
-                size = min(CHUNK_BYTES, stop - offset)
-                data[offset - start : offset - start + size] = await self._read(peer, READ_DELTA, blob, offset, size)
+                sink(offset - start, await self._read(peer, READ_DELTA, blob, offset, min(CHUNK_BYTES, stop - offset)))
 
         await aio.every(work() for _ in range(min(_CHUNKS_OUTSTANDING, len(offsets))))
-        return data
+
+    async def retrying(self, peer: str, call: Callable[[], Awaitable[T]]) -> T:
+        """Makes a failed call again, a few times, unless the peer has refused it or has left."""
+        for pause in timing.RETRY_PAUSES:
+            try:
+                return await call()
+            except CallFailed as error:
+                if isinstance(error, Refused) or not self._is_alive(peer):
+                    raise
+            await asyncio.sleep(pause)
+        return await call()
 
     async def _read(self, peer: str, method: Method[Read, Message], blob: Blob, offset: int, size: int) -> bytes:
+        return await self.retrying(peer, lambda: self._read_once(peer, method, blob, offset, size))
+
+    async def _read_once(self, peer: str, method: Method[Read, Message], blob: Blob, offset: int, size: int) -> bytes:
         expected = size or blob.chunks * _DIGEST_BYTES
-        seconds = _CHUNK_SECONDS + (0 if size else blob.size / 20e6)  # the holder may have to hash the file first
-        reply = await self._calls.call(peer, method, Read(blob=blob, offset=offset, size=size), seconds, expected)
+        hashing = 0 if size else blob.size / timing.HASHED_BYTES_A_SECOND
+        request = Read(blob=blob, offset=offset, size=size)
+        async with self._slots.setdefault(peer, asyncio.Semaphore(_CHUNKS_FROM_ONE_PEER)):
+            reply = await self._calls.call(peer, method, request, timing.STALL_SECONDS + hashing, expected)
         if len(reply.payload) != expected:
-            raise CallFailed("a chunk of the wrong size")
+            raise Refused("a chunk of the wrong size")
+        self.bytes_fetched += expected
         return reply.payload
 
     async def fetch(
         self,
         store: BlobStore,
         blob: Blob,
-        holders: Sequence[str],
+        holders: Collection[str] | Callable[[], Collection[str]],
         method: Method[Read, Message] = READ,
         spread: int = 4,
     ) -> None:
-        """Download from the first `spread` holders at once. Later ones stand in for those that fail."""
+        """Download from the first `spread` holders at once. Later ones stand in for those that fail.
+
+        A long download goes in laps, and each chooses afresh: a holder that lacked the blob may have it by now.
+        """
+        current = holders if callable(holders) else lambda: holders
         async with self._fetching.setdefault(blob.digest, asyncio.Lock()):
             if store.has(blob):
                 return
-            spare = deque(holders)
             if blob.chunks <= 1:
-                return await self._fetch_small(store, blob, spare, method)
-            index = await self._fetch_index(blob, spare, method)
+                return await self._fetch_small(store, blob, current(), method)
+            index = await self._fetch_index(blob, current(), method)
             path = store.partial(blob)
+            path.parent.mkdir(exist_ok=True)
             path.touch()
             have = await asyncio.to_thread(index_file, path)
             missing = deque(i for i in range(blob.chunks) if _digest(have, i) != _digest(index, i))
             with path.open("r+b", buffering=0) as file:
 
-                async def draw_from(peer: str) -> None:
-                    while missing:
+                async def draw_from(peer: str, failed: set[str], end: float) -> None:
+                    while missing and peer not in failed and aio.now() < end:
                         chunk = missing.popleft()
                         offset = chunk * CHUNK_BYTES
                         try:
@@ -129,17 +160,25 @@ class Transfer:
                         if os.pwrite(file.fileno(), data, offset) != len(data):
                             raise OSError(errno.ENOSPC, "No space left on device")
 
+                async def take_turns(untried: deque[str], failed: set[str], end: float) -> None:
+                    while missing and untried and aio.now() < end:
+                        peer = untried.popleft()
+                        await aio.every(draw_from(peer, failed, end) for _ in range(_CHUNKS_OUTSTANDING))
+
                 failed: set[str] = set()
                 while missing:
-                    sources = [peer for peer in spare if peer not in failed][:spread]
-                    if not sources:
-                        raise Unavailable(f"nobody supplied {len(missing)} chunks of {blob.digest[:12]}")
-                    await aio.every(draw_from(peer) for _ in range(_CHUNKS_OUTSTANDING) for peer in sources)
+                    left, end = len(missing), aio.now() + timing.LAP_SECONDS
+                    untried = deque(peer for peer in current() if peer not in failed)
+                    if not untried:
+                        raise Unavailable(f"nobody supplied {left} chunks of {blob.digest[:12]}")
+                    await aio.every(take_turns(untried, failed, end) for _ in range(spread))
+                    if len(missing) < left and aio.now() >= end:
+                        failed.clear()
                 file.truncate(blob.size)
             store.adopt(path, blob, index)
 
     async def _fetch_small(
-        self, store: BlobStore, blob: Blob, holders: Sequence[str], method: Method[Read, Message]
+        self, store: BlobStore, blob: Blob, holders: Collection[str], method: Method[Read, Message]
     ) -> None:
         for peer in holders:
             try:
@@ -151,15 +190,12 @@ class Transfer:
                 return
         raise Unavailable(f"nobody supplied {blob.digest[:12]}")
 
-    async def _fetch_index(self, blob: Blob, holders: deque[str], method: Method[Read, Message]) -> bytes:
-        while holders:
-            try:
-                index = await self._read(holders[0], method, blob, 0, 0)
+    async def _fetch_index(self, blob: Blob, holders: Collection[str], method: Method[Read, Message]) -> bytes:
+        for peer in holders:
+            with contextlib.suppress(CallFailed):
+                index = await self._read(peer, method, blob, 0, 0)
                 if sha256(index).hex() == blob.digest:
                     return index
-            except CallFailed:
-                pass
-            holders.popleft()
         raise Unavailable(f"nobody holds {blob.digest[:12]}")
 
 

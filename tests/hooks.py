@@ -72,22 +72,24 @@ def record_first_microbatch(out):
 
 
 def record_outer_steps(out):
-    """Save the weights behind each offer, and log the bytes of each commit that a replica moves to."""
+    """Save how far the weights had moved for each delta, and log the bytes of each commit that a replica moves to."""
     from swarm_node.blobs import sha256
 
-    def write_offer(original, sums, parent, snapshot, residual):
-        blob = original(sums, parent, snapshot, residual)
-        np.save(Path(out, f"{blob.digest}.npy"), snapshot)
+    def write_delta(original, sums, state, sealed, snapshot):
+        blob = original(sums, state, sealed, snapshot)
+        if not sealed:
+            np.save(Path(out, f"{blob.digest}.npy"), sums.state(state).all_weights() - snapshot)
+        else:
+            np.save(Path(out, f"{blob.digest}.npy"), np.fromfile(sums._blobs.path(blob), np.float32))
         return blob
 
     async def settle(original, contributor, commit):
-        discarded = await original(contributor, commit)
+        await original(contributor, commit)
         state = contributor._context.store.blobs.path(commit.header.state).read_bytes()
         with Path(out, f"settled-{os.getpid()}.txt").open("a") as file:
             print(commit.header.stage, commit.tip.round, commit.hash, sha256(state).hex(), file=file)
-        return discarded
 
-    wrap("swarm_node.diloco.arithmetic:Arithmetic.write_offer", write_offer)
+    wrap("swarm_node.diloco.arithmetic:Arithmetic.write_delta", write_delta)
     wrap("swarm_node.diloco.contributor:Contributor.settle", settle)
 
 
@@ -141,19 +143,29 @@ def misbehave(how):
     """A replica that trains as it should, and then sends something else."""
     from swarm_node.diloco.contributor import Contributor
 
-    def write_offer(original, sums, parent, snapshot, residual):
+    def false_delta(original, sums, state, snapshot):
         if how == "nan":
             return sums._blobs.write([b"\xff" * sums.encoded_size()])
-        weights = sums.state(parent).all_weights()
+        weights = sums.state(state).all_weights()
         factor = np.float32({"large": 1000, "flipped": -1}[how])
-        return original(sums, parent, weights - factor * (weights - snapshot), np.zeros_like(residual))
+        return original(sums, state, [], weights - factor * (weights - snapshot))
 
-    async def offer(original, contributor, parent):
-        honest = await original(contributor, parent)
+    def describe(original, *arguments):
+        honest = original(*arguments)
         return honest.model_copy(update={"tokens": 1000 * honest.tokens})
 
+    def change(original, sums, old, sealed, new):
+        """Its own weights go on from what it should have sent."""
+        return original(sums, old, [honest_deltas[blob] for blob in sealed], new)
+
+    def write_both(original, sums, state, sealed, snapshot):
+        honest = original(sums, state, [honest_deltas[blob] for blob in sealed], snapshot)
+        honest_deltas[blob := false_delta(original, sums, state, snapshot)] = honest
+        return blob
+
+    honest_deltas = {}
     if how == "boastful":
-        wrap("swarm_node.diloco.contributor:Contributor.offer", offer)
+        wrap("swarm_node.diloco.contributor:Contributor._describe", describe)
         honest_tokens = Contributor.tokens
         Contributor.tokens = property(lambda self: 1000 * honest_tokens.fget(self))
     elif how == "nan-gradients":
@@ -164,7 +176,8 @@ def misbehave(how):
 
         wrap("swarm_node.pipeline.worker:Worker.serve", serve)
     else:
-        wrap("swarm_node.diloco.arithmetic:Arithmetic.write_offer", write_offer)
+        wrap("swarm_node.diloco.arithmetic:Arithmetic.write_delta", write_both)
+        wrap("swarm_node.diloco.arithmetic:Arithmetic.change", change)
 
 
 def start_on(span):

@@ -105,11 +105,11 @@ class Host:
         """Bytes that have left this host, not counting its loopback."""
         return json.loads(_run(f"ip -n {self.namespace} -s -j link show eth0"))[0]["stats64"]["tx"]["bytes"]
 
-    def shape(self, mbit: float) -> None:
-        """Limit the link to `mbit` each way, with 100 ms of queue as in a home router. Connections stay up."""
-        burst = max(BATCH_BYTES + 2048, int(mbit * 250))  # 2 ms of traffic, and room for one batch with its headers
-        for namespace, device in self.uplinks:
-            _run(f"tc -n {namespace} qdisc replace dev {device} root tbf rate {mbit}mbit burst {burst} latency 100ms")
+    def shape(self, mbit: float, down: float | None = None) -> None:
+        """Limit the link to `mbit`, each way unless `down` is given, with 100 ms of queue. Connections stay up."""
+        for (namespace, device), rate in zip(self.uplinks, (mbit, down or mbit), strict=True):
+            burst = max(BATCH_BYTES + 2048, int(rate * 250))  # 2 ms of traffic, and one batch with its headers
+            _run(f"tc -n {namespace} qdisc replace dev {device} root tbf rate {rate}mbit burst {burst} latency 100ms")
 
 
 class Lab:

@@ -142,3 +142,11 @@ def test_the_swarm_evens_out_after_a_stage_loses_all_its_hosts():
 def test_a_thousand_uneven_peers_come_close_to_the_best_possible(stages, longest):
     _, costs, peers = swarm(stages, peers=1000, stages=stages, longest=longest)
     assert min(throughputs(costs, placed(costs, peers))) >= 0.95 * upper_bound(costs, peers)
+
+
+@pytest.mark.parametrize("serving", [False, True])
+def test_a_working_host_stays_until_the_joiner_beside_it_serves(serving):
+    reach = [1, 2]
+    peers = {"a": Volunteer(1, reach, (0, 1)), "joiner": Volunteer(9, reach, (0, 1), True, serving)}
+    peers["slow"] = Volunteer(0.1, reach, (1, 2))
+    assert move([1, 1], peers) == (("a", (1, 2)) if serving else None)

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from swarm_node import aio, timing
 from swarm_node.blobs import CHUNK_BYTES
 from swarm_node.net.rpc import Caller, CallFailed, Refused
 from swarm_node.net.wire import Message
@@ -45,6 +46,11 @@ class Swarm:
         return self.me.store.path(self.blob).read_bytes()
 
 
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(timing, "RETRY_PAUSES", [0] * len(timing.RETRY_PAUSES))
+
+
 @pytest.fixture
 def swarm(tmp_path):
     return Swarm(tmp_path)
@@ -64,6 +70,34 @@ async def test_blobs_of_any_size_arrive(tmp_path, size):
 async def test_a_download_is_spread_over_its_holders_and_made_once(swarm):
     assert await asyncio.gather(swarm.fetch(), swarm.fetch()) == [DATA, DATA]
     assert swarm.served == dict.fromkeys("abc", CHUNKS // 3)
+
+
+async def test_a_chunk_that_fails_once_is_read_again(swarm):
+    seen = set()
+
+    def fail_first(request, payload):
+        if (request.offset, request.size) not in seen:
+            seen.add((request.offset, request.size))
+            raise CallFailed("the connection closed")
+        return payload
+
+    swarm.peers["a"].tamper = fail_first
+    assert await swarm.fetch("a") == DATA
+
+
+async def test_a_long_download_goes_back_to_a_holder_that_lacked_the_blob_at_first(swarm, monkeypatch):
+    monkeypatch.setattr(aio, "now", lambda: swarm.served["a"] * timing.LAP_SECONDS / 2)
+    late = swarm.peers["b"]
+    late.store.remove(swarm.blob.digest)
+
+    def meanwhile(request, payload):
+        if swarm.served["a"] >= 3:
+            late.store.write([DATA])
+        return payload
+
+    swarm.peers["a"].tamper = meanwhile
+    assert await swarm.fetch("ab") == DATA
+    assert swarm.served["b"] > 0
 
 
 async def test_a_download_resumes_after_a_restart_and_mends_a_torn_chunk(swarm):
@@ -114,6 +148,8 @@ async def test_a_holder_keeps_what_is_being_downloaded(swarm):
 
 
 async def test_a_range_is_read_exactly_and_not_past_the_end(swarm):
-    assert await swarm.me.transfer.read_range("a", swarm.blob, 7, 3 * CHUNK_BYTES) == DATA[7 : 3 * CHUNK_BYTES]
+    chunks = {}
+    await swarm.me.transfer.read_range("a", swarm.blob, 7, 3 * CHUNK_BYTES, chunks.__setitem__)
+    assert b"".join(chunks[offset] for offset in sorted(chunks)) == DATA[7 : 3 * CHUNK_BYTES]
     with pytest.raises(Refused):
         await swarm.me.call("a", READ, Read(blob=swarm.blob, offset=len(DATA), size=1), 1)

@@ -56,8 +56,11 @@ class Progress:
     def __init__(self, live: Live | None) -> None:
         self._live = live
         self._printed = (-_LINE_SECONDS, "", "")
+        self._leaving = False
 
     def show(self, status: Fields, me: str | None = None) -> None:
+        if self._leaving:
+            return
         line, own = headline(status), own_line(status, me)
         if self._live:
             bar = ProgressBar(status["total_tokens"], status["tokens"], width=min(self._live.console.width, 100))
@@ -69,12 +72,19 @@ class Progress:
             self._printed = time.monotonic(), f"{status['state']} {status['reason']}", line
 
     def preparing(self, tokens: int) -> None:
-        line = f"Preparing the data: {tokens:,} tokens"
+        self._show_task("preparing", f"Preparing the data: {tokens:,} tokens", ProgressBar(None, width=40))
+
+    def handing_over(self, sent: int, total: int) -> None:
+        self._leaving = True
+        state = f"{size_text(sent)} of {size_text(total)}" if sent < total else "waiting for the swarm to confirm"
+        self._show_task("leaving", f"Handing over: {state}", ProgressBar(total or None, sent, width=40))
+
+    def _show_task(self, name: str, line: str, bar: ProgressBar) -> None:
         if self._live:
-            self._live.update(Group(ProgressBar(None, width=40), Text(), Text(line)), refresh=True)
-        elif self._is_due("preparing"):
+            self._live.update(Group(bar, Text(), Text(line)), refresh=True)
+        elif self._is_due(name):
             print(line, flush=True)
-            self._printed = time.monotonic(), "preparing", line
+            self._printed = time.monotonic(), name, line
 
     def _is_due(self, state: str) -> bool:
         return state != self._printed[1] or time.monotonic() - self._printed[0] >= _LINE_SECONDS

@@ -1,7 +1,7 @@
 """The commands that run a peer, a seed or a local swarm."""
 
-import asyncio
 import contextlib
+import json
 import shlex
 import time
 from pathlib import Path
@@ -15,6 +15,7 @@ from swarm_node.cli.process import run_node
 from swarm_node.dashboard.endpoint import Endpoint
 from swarm_node.errors import UserError
 from swarm_node.settings import NodeSettings, Parallel, Resources
+from swarm_node.stop import Stop
 
 if TYPE_CHECKING:
     from swarm_node.node.status import Status
@@ -43,6 +44,9 @@ def peer(
     upnp: options.Upnp = False,
     name: options.Name = "",
     invite: options.Invite = None,
+    stop_timeout: Annotated[
+        str, Option(metavar="DURATION", help="The time to hand work over after SIGTERM, such as 10m.")
+    ] = "10s",
 ) -> None:
     """Train one language model with other volunteers. To help: swarm-node --join ADDR"""
     if context.invoked_subcommand:
@@ -64,14 +68,17 @@ def peer(
         blocks=options.interval(blocks, "--blocks"),
         stages=options.interval(stages, "--stages"),
     )
+    seconds = options.duration(stop_timeout, "--stop-timeout")
     from swarm_node.cli.display import progress
     from swarm_node.node.peer import run_peer
 
-    async def run(stop: asyncio.Event) -> None:
+    async def run(stop: Stop) -> None:
         with progress() as bar:
-            await run_peer(settings, resources, stop, lambda status, me: bar.show(status.model_dump(), me))
+            await run_peer(
+                settings, resources, stop, lambda status, me: bar.show(status.model_dump(), me), bar.handing_over
+            )
 
-    run_node(run)
+    run_node(run, seconds)
 
 
 def seed(
@@ -106,7 +113,7 @@ def seed(
     is_further_seed = join or (place.charter.exists() and not place.config.exists() and not (config or overrides))
     run_config = None if is_further_seed else resolve_config(place, config, overrides or [])
 
-    async def run(stop: asyncio.Event) -> None:
+    async def run(stop: Stop) -> None:
         async with contextlib.AsyncExitStack() as stack:
             recorder = stack.enter_context(contextlib.closing(Recorder(settings.folder)))
             if endpoint and listener:
@@ -161,4 +168,7 @@ def health(folder: options.Dir = options.PEER_DIR) -> None:
     path = folder.expanduser() / "status.json"
     if not path.exists() or time.time() - path.stat().st_mtime > _HEALTHY_SECONDS:
         raise UserError(f"No node has reported in {folder} for {_HEALTHY_SECONDS} s. Read its log.")
+    lines = path.with_name("stats.jsonl").read_bytes().split(b"\n")[:-1]
+    if lines and json.loads(lines[-1]).get("stalled"):
+        raise UserError(f"The compute thread of the peer in {folder} has hung. Restart it.")
     print("alive")

@@ -1,8 +1,10 @@
 """How a command runs as a process: its log, its signals, and its one-line errors."""
 
 import asyncio
+import contextlib
 import gc
 import logging
+import math
 import os
 import signal
 import sys
@@ -10,11 +12,14 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from swarm_node.errors import UserError
+from swarm_node.stop import DEFAULT_SECONDS, Stop
 from swarm_node.text import printable
 
 T = TypeVar("T")
 
-_STOP_SECONDS = 9.5
+log = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 0.5
 
 
 class _Lines(logging.Handler):
@@ -61,43 +66,56 @@ def run_async(work: Awaitable[T]) -> T:
     return uvloop.run(main())
 
 
-def run_node(node: Callable[[asyncio.Event], Awaitable[None]]) -> None:
-    """SIGTERM or Ctrl-C asks the node to stop. A second one, or ten seconds, ends it at once."""
+def run_node(node: Callable[[Stop], Awaitable[None]], stop_timeout: float = DEFAULT_SECONDS) -> None:
+    """A signal asks the node to stop within `stop_timeout`, and Ctrl-C on a terminal gives it all the time it needs.
+
+    A second one ends it at once.
+    """
 
     async def main() -> None:
-        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        loop, stop = asyncio.get_running_loop(), Stop()
 
-        def on_signal() -> None:
-            if stop.is_set():
-                _end_now(130)
-            stop.set()
-            loop.call_later(_STOP_SECONDS, _end_now, 0)
+        def on_signal(number: int) -> None:
+            if stop.is_set() and number != signal.SIGHUP:
+                _end_now(130, stop)
+            if number == signal.SIGINT and sys.stdin is not None and sys.stdin.isatty():
+                log.info("Stopping in good order. Press Ctrl-C again to exit at once.")
+                stop.request(math.inf)
+            else:
+                stop.request(stop_timeout)
+                loop.call_later(stop_timeout - min(_EXIT_SECONDS, stop_timeout / 4), _end_now, 0, stop)
 
         def watch_parent(pid: int) -> None:
             if os.getppid() == pid:
                 loop.call_later(1, watch_parent, pid)
             elif not stop.is_set():
-                on_signal()
+                on_signal(signal.SIGTERM)
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup keeps its meaning
-                loop.add_signal_handler(number, on_signal)
+                loop.add_signal_handler(number, on_signal, number)
         if parent := os.environ.get("SWARM_NODE_PARENT"):  # `local`, which may have been killed
             watch_parent(int(parent))
         await node(stop)
-        _end_now(0)
+        _end_now(0, stop)
 
     gc.freeze()  # else each full collection holds up the loop and the compute thread for a quarter of a second
     gc.set_threshold(700)
     run_async(main())
 
 
-def _end_now(code: int) -> None:
+def _end_now(code: int, stop: Stop) -> None:
     """Without waiting for a thread that is deep in a kernel or a download. Everything on disk is whole at all times."""
     import psutil
+    from rich.console import Console
 
     for child in psutil.Process().children():
         child.kill()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):  # the terminal may have gone
+        sys.stdout.flush()
+        if sys.__stderr__:  # past a progress bar, which has taken over the stream and hidden the cursor
+            console = Console(file=sys.__stderr__)
+            console.show_cursor(True)
+            if last_line := stop.farewell():
+                print("\n" * (sys.stderr is not sys.__stderr__) + printable(last_line), file=sys.__stderr__, flush=True)
     os._exit(code)

@@ -1,19 +1,25 @@
 """The outer step's sums. They stream through a stage piece by piece, and give the same bytes on every processor."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from swarm_node.blobs import Blob
 from swarm_node.codecs import deltas
 from swarm_node.config.run import Run
+from swarm_node.diloco.messages import Part
 from swarm_node.errors import BadData
 from swarm_node.store.blob_store import BlobStore
+from swarm_node.store.deltas import Delta
+from swarm_node.store.scratch import Extent, Scratch
 from swarm_node.store.state import PIECE, State, pieces, state_sizes, write_state
 
 _NORM_SLACK = 2.0
 _OPPOSED_COSINE = -0.02
+
+Reader = Callable[[int, int], bytes]  # of one range of an encoded delta, by offset and size
+Leftover = dict[int, Extent]  # what quantisation took from a mean, by piece
 
 
 class BadContribution(BadData):
@@ -39,7 +45,8 @@ class Arithmetic:
         self._config = run.config.diloco
         self._step_tokens = run.config.microbatch_tokens * run.config.training.microbatches_per_step
         self._stride = deltas.encoded_size(self._codec, PIECE)
-        self._leftover: tuple[range, np.ndarray] | None = None
+        self._stage = stage
+        self._shards = len(run.data.train)
 
     def state(self, blob: Blob) -> State:
         return State(self._blobs, blob, self.size)
@@ -73,59 +80,78 @@ class Arithmetic:
                     raise BadSlice(index) from error
                 yield self.pieces[piece], delta
 
-    def write_offer(self, parent: Blob, snapshot: np.ndarray, residual: np.ndarray) -> Blob:
-        state = self.state(parent)
-        wanted = (state.weights(piece) - snapshot[piece] + residual[piece] for piece in self.pieces)
+    def _base(self, state: Blob, sealed: Sequence[Blob]) -> Iterator[tuple[slice, np.ndarray]]:
+        """A state's weights, less the deltas that a replica has sealed on it."""
+        weights, parts = self.state(state).weights, [self._decode([blob]) for blob in sealed]
+        for piece in self.pieces:
+            yield piece, weights(piece) - sum(next(part)[1] for part in parts)
+
+    def write_delta(self, state: Blob, sealed: Sequence[Blob], snapshot: np.ndarray) -> Blob:
+        wanted = (base - snapshot[piece] for piece, base in self._base(state, sealed))
         return self._blobs.write(deltas.encode(self._codec, delta) for delta in wanted)
 
-    def advance_residual(self, parent: Blob, snapshot: np.ndarray, residual: np.ndarray, offer: Blob) -> None:
-        """Keep what quantisation took from an offer that was committed, to be sent with the next."""
-        state = self.state(parent)
-        for piece, sent in self._decode([offer]):
-            residual[piece] += state.weights(piece) - snapshot[piece] - sent
+    def change(self, old: Blob, sealed: Sequence[Blob], new: Blob) -> np.ndarray:
+        """What to add to a replica's weights to move it from one base to a new state."""
+        change, weights = np.empty(self.size, np.float32), self.state(new).weights
+        for piece, base in self._base(old, sealed):
+            np.subtract(weights(piece), base, out=change[piece])
+        return change
+
+    def _decode_at(self, share: range, position: int, read: Reader) -> np.ndarray:
+        length = self._length(share[position])
+        return deltas.decode(
+            self._codec, read(position * self._stride, deltas.encoded_size(self._codec, length)), length
+        )
+
+    def decodes(self, share: range, read: Reader) -> bool:
+        try:
+            for position in range(len(share)):
+                self._decode_at(share, position, read)
+        except BadData:
+            return False
+        return True
+
+    def is_delta(self, blob: Blob) -> bool:
+        return self.decodes(self.share(0, 1), lambda offset, size: self._blobs.read(blob, offset, size))
+
+    def fits(self, delta: Delta) -> bool:
+        sound = delta.stage == self._stage and delta.blob.size == self.encoded_size()
+        return sound and all(shard < self._shards for shard in delta.positions)
 
     def reduce(
-        self, share: range, encoded: Mapping[str, bytes | bytearray], tokens: Mapping[str, int]
-    ) -> tuple[Blob, list[str], np.ndarray]:
-        """One slice's weighted mean, the peers who were flagged, and what quantising the mean took from it."""
+        self, share: range, parts: Mapping[str, Part], readers: Mapping[str, Sequence[Reader]], owed: Leftover
+    ) -> tuple[Blob, list[str], Leftover]:
+        """One slice's weighted mean with what is `owed` added, the authors who were flagged, and what is owed now."""
 
         def decoded(position: int) -> np.ndarray:
-            length = self._length(share[position])
-            start = position * self._stride
-            stop = start + deltas.encoded_size(self._codec, length)
-            rows = np.empty((len(encoded), length), np.float32)
-            for row, (peer, data) in zip(rows, encoded.items(), strict=True):
+            rows = np.zeros((len(parts), self._length(share[position])), np.float32)
+            for row, author in zip(rows, parts, strict=True):
                 try:
-                    row[:] = deltas.decode(self._codec, bytes(data[start:stop]), length)
+                    for read in readers[author]:
+                        row += self._decode_at(share, position, read)
                 except BadData as error:
-                    raise BadContribution(peer) from error
+                    raise BadContribution(author) from error
             return rows
 
-        gram = np.zeros((len(encoded), len(encoded)))
+        gram = np.zeros((len(parts), len(parts)))
         for position in range(len(share)):
             rows = decoded(position).astype(np.float64)
             gram += np.einsum("ik,jk->ij", rows, rows)
-        counts = np.array([tokens[peer] for peer in encoded], np.float64)
-        weights, suspect = screen(gram, counts, self._config.aggregate == "robust", self._step_tokens)
-        leftover = np.zeros(len(share) * PIECE, np.float32)
-        if self._leftover and self._leftover[0] == share:
-            leftover += self._leftover[1]
+        weights, suspect = screen(gram, list(parts.values()), self._config.aggregate == "robust", self._step_tokens)
+        scratch, leftover = Scratch(self._blobs.folder), {}
 
         def means() -> Iterator[bytes]:
-            for position in range(len(share)):
-                rows = decoded(position)
-                owed = leftover[position * PIECE :][: rows.shape[1]]
-                owed += np.einsum("i,ik->k", weights.astype(np.float32), rows)
-                data = deltas.encode(self._codec, owed)
-                owed -= deltas.decode(self._codec, data, len(owed))
+            for position, piece in enumerate(share):
+                mean = np.einsum("i,ik->k", weights.astype(np.float32), decoded(position))
+                if piece in owed:
+                    mean += np.frombuffer(owed[piece].read(0, mean.nbytes), np.float32)
+                data = deltas.encode(self._codec, mean)
+                leftover[piece] = scratch.reserve(mean.nbytes)
+                leftover[piece].write(0, (mean - deltas.decode(self._codec, data, len(mean))).tobytes())
                 yield data
 
-        flagged = [peer for peer, bad in zip(encoded, suspect, strict=True) if bad]
+        flagged = [author for author, bad in zip(parts, suspect, strict=True) if bad]
         return self._blobs.write(means()), flagged, leftover
-
-    def owe(self, share: range, leftover: np.ndarray) -> None:
-        """Add this to the same slice next time, now that the mean that it was taken from is committed."""
-        self._leftover = share, leftover
 
     def apply(self, parent: Blob, slices: Sequence[Blob]) -> Blob:
         """One step of Nesterov momentum. Each multiply and add is its own operation: fused ones round differently."""
@@ -145,24 +171,32 @@ class Arithmetic:
         momentum = (decay * state.momentum(piece) + delta for piece, delta in self._decode(slices))
         return write_state(self._blobs, self.size, weights(), momentum)
 
+    def all_finite(self, weights: np.ndarray) -> bool:
+        return all(np.isfinite(weights[piece]).all() for piece in self.pieces)
+
     def is_finite(self, blob: Blob) -> bool:
         state = self.state(blob)
         return all(np.isfinite(state.weights(p)).all() and np.isfinite(state.momentum(p)).all() for p in self.pieces)
 
 
-def screen(gram: np.ndarray, tokens: np.ndarray, robust: bool, step_tokens: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def screen(
+    gram: np.ndarray, parts: Sequence[Part], robust: bool, step_tokens: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
     """The weight of each delta in the mean, and which are suspect, from their dot products and tokens.
 
     A delta is clipped to the group's median norm once it is over twice that, with allowance for more tokens.
     With three or more, `robust` leaves out a minority that points against the others. A replica with fewer than
-    `step_tokens` has sent only its residual, which is no measure for the others.
+    `step_tokens` has sent only what quantisation left over, which is no measure for the others. A late delta may
+    well point against the rest, since the model has moved on.
     """
+    tokens = np.array([part.tokens for part in parts], np.float64)
+    weights = np.array([part.weight for part in parts])
     norms = np.sqrt(np.diag(gram))
     moved = (norms > 0) & (tokens >= step_tokens)
     if not moved.any():
         moved = norms > 0
     if not moved.any():
-        return tokens / tokens.sum(), np.zeros(len(norms), bool)
+        return weights / weights.sum(), np.zeros(len(norms), bool)
     middle = statistics.median_low(norms[moved])
     allowance = middle * np.maximum(1, tokens / statistics.median_low(tokens[moved]))
     # Of two deltas neither is the median, so only an absurd one is cut.
@@ -175,5 +209,8 @@ def screen(gram: np.ndarray, tokens: np.ndarray, robust: bool, step_tokens: int 
         agreement = np.array([np.median(np.delete(row, index)) for index, row in enumerate(cosines)])
         worst = np.argsort(cosines.sum(1), kind="stable")[: (moved.sum() - 1) // 2]
         opposed[worst] = agreement[worst] < _OPPOSED_COSINE
-    kept = np.where(opposed, 0, tokens)
-    return kept * scale / kept.sum(), opposed | (norms > 10 * allowance)
+    opposed &= ~np.array([part.late for part in parts])
+    kept = np.where(opposed, 0, weights)
+    # Where a replica has stepped and changed nothing, as among rare tokens' rows, honest norms are far apart.
+    is_sparse = ((norms == 0) & (tokens >= step_tokens)).any()
+    return kept * scale / kept.sum(), opposed | ((norms > 10 * allowance) & ~is_sparse)

@@ -1,22 +1,25 @@
-"""A replica's side of an outer step: its offer, its slice of the mean, and moving its weights to the new commit."""
+"""A replica's side of the rounds: sealing its work into deltas, and moving its weights to each new commit.
+
+Its *base* is the commit that it is on, less the deltas that it has sealed since. What lies between the base and the
+weights is its unsealed work, together with what quantisation left out of earlier deltas. Moving to a commit replaces
+the base and keeps the rest, so neither is ever lost, and nothing but the weights has to be stored.
+"""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from swarm_node import aio
 from swarm_node.blobs import Blob
-from swarm_node.diloco.arithmetic import Arithmetic, BadContribution
+from swarm_node.diloco import rules
+from swarm_node.diloco.arithmetic import Arithmetic
 from swarm_node.diloco.context import Context
-from swarm_node.diloco.messages import Offer, Part, Plan, Reduced
 from swarm_node.errors import BadData
-from swarm_node.net.rpc import CallFailed, Refused
+from swarm_node.store.blob_store import UNREADABLE
 from swarm_node.store.commit import Commit
+from swarm_node.store.deltas import Delta
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +27,9 @@ log = logging.getLogger(__name__)
 class Trainable(Protocol):
     @property
     def tokens(self) -> int: ...
+
+    @property
+    def counted(self) -> int: ...
 
     @property
     def steps(self) -> int: ...
@@ -36,167 +42,154 @@ class Trainable(Protocol):
     async def reset(self, weights: np.ndarray) -> None: ...
 
 
-@dataclass
-class _Offered:
-    offer: Offer
-    snapshot: np.ndarray
-    tokens: int
-    steps: int
+class _Work(NamedTuple):
+    tokens: int = 0
+    counted: int = 0
+    steps: int = 0
 
 
 class Contributor:
     def __init__(
-        self, context: Context, stage: int, replica: Trainable, positions: Callable[[], dict[int, int]]
+        self,
+        context: Context,
+        stage: int,
+        replica: Trainable,
+        positions: Callable[[], dict[int, int]],
+        ensure_intact: Callable[[Commit], Awaitable[bool]],
     ) -> None:
         self.commit: Commit | None = None
+        self.discarded = 0
+        self.sealed_at = 0  # the height after which its unsealed work began
         self._context = context
         self._stage = stage
         self._replica = replica
         self._positions = positions
+        self._ensure_intact = ensure_intact
         self._sums = Arithmetic(context.board.run, stage, context.store.blobs)
-        self._residual = np.zeros(self._sums.size, np.float32)
-        self._offered: _Offered | None = None
-        self._reduced: dict[Blob, tuple[range, np.ndarray]] = {}
-        self._counted = (0, 0)
-        self._withdrawn = 0  # tokens given up since the last commit
+        self._sealed: list[Blob] = []
+        self._writing: list[Blob] = []
+        self._before = _Work()  # the replica's totals when its unsealed work began
         self._lock = asyncio.Lock()
 
     @property
     def tokens(self) -> int:
-        return max(0, self._replica.tokens - self._counted[0])
+        """Unsealed."""
+        return max(0, self._replica.tokens - self._before.tokens)
 
     @property
     def steps(self) -> int:
-        return max(0, self._replica.steps - self._counted[1])
+        return max(0, self._replica.steps - self._before.steps)
 
-    def _check_parent(self, parent: str) -> Commit:
-        if self.commit is None or self.commit.hash != parent:
-            raise Refused("it is at another commit")
-        return self.commit
+    @property
+    def base(self) -> list[Blob]:
+        """These must stay on disk."""
+        return [self.commit.header.state, *self._sealed, *self._writing] if self.commit else []
 
-    async def offer(self, parent: str) -> Offer:
+    async def _on_the_base(self, job: Callable[[], Awaitable[bool]], *commits: Commit) -> bool:
+        """Run a job that reads the base and these commits, and again if one was damaged. False if it stays so."""
+        store = self._context.store
+        for _ in range(2):
+            try:
+                async with self._context.one_copy:
+                    if await job():
+                        return True
+            except BadData:
+                pass
+            except OSError as error:
+                if error.errno not in UNREADABLE:
+                    raise
+            sealed = [await asyncio.to_thread(store.blobs.verify, blob) for blob in self._sealed]
+            if not all(sealed + [await self._ensure_intact(commit) for commit in commits]):
+                break
+        return False
+
+    async def _is_intact(self, *commits: Commit) -> bool:
+        """Asked after the files are read, so that damage meanwhile is caught too."""
+        store = self._context.store
+        return await asyncio.to_thread(
+            lambda: all(map(store.verify, commits)) and all(map(store.blobs.verify, self._sealed))
+        )
+
+    async def seal(self, serial: int) -> None:
+        """Put the unsealed work in the store as a delta, if there is any."""
         async with self._lock:
-            commit = self._check_parent(parent)
-            if self._offered is None or self._offered.offer.blob is None:
-                snapshot, tokens, steps = await self._replica.snapshot()
-                if not await asyncio.to_thread(lambda: np.isfinite(snapshot).all()):
-                    log.warning("Stage %d: our weights are not finite; going back to the last commit.", self._stage)
-                    self._withdrawn += await self._reset(commit)
-                    self.release()
-                    return Offer()
-                offer = Offer()
-                if tokens > self._counted[0]:
-                    state = commit.header.state
-                    blob = await asyncio.to_thread(self._sums.write_offer, state, snapshot, self._residual)
-                    offer = Offer(blob=blob, tokens=tokens - self._counted[0], positions=self._positions())
-                self._offered = _Offered(offer, snapshot, tokens, steps)
-            return self._offered.offer
+            if (commit := self.commit) is None:
+                return
+            sealed = await self._on_the_base(lambda: self._seal(commit, serial), commit)
+            if not sealed and self._context.store.is_whole(commit):
+                await self._reset(commit)
 
-    async def reduce(self, plan: Plan) -> Reduced:
-        self._check_parent(plan.parent)
-        if not plan.index < plan.count <= len(self._sums.pieces):
-            raise Refused("no such slice")
-        if len(plan.parts) * self._sums.encoded_size(plan.index, plan.count) > 4 * self._sums.encoded_size() + (
-            1 << 28
-        ):
-            raise Refused("the slice is too large")
-        share = self._sums.share(plan.index, plan.count)
-        try:
-            parts = await aio.every(self._collect(peer, part, share) for peer, part in plan.parts.items())
-            tokens = {peer: part.tokens for peer, part in plan.parts.items()}
-            blob, flagged, leftover = await asyncio.to_thread(self._sums.reduce, share, dict(parts), tokens)
-        except BadContribution as error:
-            return Reduced(failed=error.peer)
-        self._reduced[blob] = share, leftover
-        if len(self._reduced) > 4:
-            self._retire(next(iter(self._reduced)))
-        return Reduced(blob=blob, flagged=flagged)
-
-    async def _collect(self, peer: str, part: Part, share: range) -> tuple[str, bytes | bytearray]:
-        start, stop = self._sums.byte_range(share)
-        try:
-            if peer == self._context.board.me:
-                return peer, await asyncio.to_thread(self._context.store.blobs.read, part.blob, start, stop - start)
-            return peer, await self._context.transfer.read_range(peer, part.blob, start, stop)
-        except (CallFailed, OSError) as error:
-            raise BadContribution(peer) from error
-
-    def _retire(self, blob: Blob) -> None:
-        self._reduced.pop(blob, None)
-        self._context.store.note(self._stage, blob)
-
-    def release(self) -> None:
-        """Let go of this round's blobs. Those that a commit names stay on disk."""
-        for blob in list(self._reduced):
-            self._retire(blob)
-        if self._offered and self._offered.offer.blob:
-            self._retire(self._offered.offer.blob)
-        self._offered = None
-
-    async def start_again(self) -> None:
-        """After a round that came to nothing, withdraw an offer that nobody can use."""
-        async with self._lock:
-            if self._offered and self._offered.offer.blob and self.commit:
-                self._withdrawn += await self._reset(self.commit)
-            self.release()
-
-    async def _reset(self, commit: Commit) -> int:
-        await self._replica.reset(await asyncio.to_thread(self._sums.state(commit.header.state).all_weights))
-        discarded = self.tokens
-        self._counted = self._replica.tokens, self._replica.steps
-        self._residual = np.zeros(self._sums.size, np.float32)
-        return discarded
-
-    async def settle(self, new: Commit) -> int:
-        """Move the replica to a commit, keeping what it has learnt since its offer. Returns the tokens discarded."""
-        async with self._lock:
-            old, offered = self.commit, self._offered
-            step = next((c for c in self._context.store.ancestry(new) if old and c.header.parent == old.hash), None)
-            accepted = step is not None and offered is not None and self._accepted(step, offered.offer)
-            if accepted:
-                assert old and step and offered
-                await self._book(old, step, offered)
-            discarded = 0
-            if old and offered and accepted and step == new:
-                await self._replica.shift(await asyncio.to_thread(self._change, new, offered.snapshot))
-            elif old and (new.header.parent == old.header.parent or step == new) and self._may_keep(old, new):
-                if new.header.state != old.header.state:
-                    before = await asyncio.to_thread(self._sums.state(old.header.state).all_weights)
-                    await self._replica.shift(await asyncio.to_thread(self._change, new, before))
-            else:
-                discarded = await self._reset(new)
-            if old and step is None:  # the other side of a fork, or a rollback
-                me = self._context.board.me
-                discarded += max(0, old.header.credits.get(me, 0) - new.header.credits.get(me, 0))
-            self.release()
-            self.commit = new
-            discarded, self._withdrawn = discarded + self._withdrawn, 0
-            return discarded
-
-    def _may_keep(self, old: Commit, new: Commit) -> bool:
-        """Work that is not in `new` is kept only if `new` is a rival of `old`, or has moved nothing."""
-        if new.header.era != old.header.era or not self._context.store.is_whole(old):
-            return False
-        if new.header.parent == old.header.parent:
+    async def _seal(self, commit: Commit, serial: int) -> bool:
+        store = self._context.store
+        snapshot, tokens, steps = await self._replica.snapshot()
+        now, positions = _Work(tokens, self._replica.counted, steps), self._positions()
+        if not await asyncio.to_thread(self._sums.all_finite, snapshot):
+            log.warning("Stage %d: our weights are not finite; going back to the last commit.", self._stage)
+            del snapshot
+            await self._take_weights_of(commit)
             return True
-        return new.header.state == old.header.state and self._offered is None
+        if tokens <= self._before.tokens:
+            return True
+        blob = await asyncio.to_thread(self._sums.write_delta, commit.header.state, self._sealed, snapshot)
+        del snapshot
+        self._writing = [blob]
+        try:
+            if not await self._is_intact(commit):
+                return False
+            delta = self._describe(commit, serial, blob, now, positions)
+            await asyncio.to_thread(store.deltas.write, delta, False)
+            store.deltas.remember(delta)
+            self._sealed.append(blob)
+            self._before, self.sealed_at = now, commit.header.height
+            return True
+        finally:
+            store.note(self._stage, self._writing.pop())
 
-    def _accepted(self, step: Commit, offer: Offer) -> bool:
-        mine = step.header.contributions.get(self._context.board.me)
-        return offer.blob is None or (mine is not None and mine.offer == offer.blob.digest)
+    def _describe(self, commit: Commit, serial: int, blob: Blob, now: _Work, positions: dict[int, int]) -> Delta:
+        tokens = now.tokens - self._before.tokens
+        return Delta(
+            stage=self._stage,
+            author=self._context.board.me,
+            serial=serial,
+            era=commit.header.era,
+            height=commit.header.height,
+            rounds=max(1, commit.header.height - self.sealed_at),
+            tokens=tokens,
+            counted=min(1, max(1, now.counted - self._before.counted) / tokens),
+            positions=positions,
+            blob=blob,
+        )
 
-    async def _book(self, old: Commit, step: Commit, offered: _Offered) -> None:
-        if offered.offer.blob:
-            state, blob = old.header.state, offered.offer.blob
-            with contextlib.suppress(OSError, BadData):  # a damaged file costs one residual, and must not block us
-                await asyncio.to_thread(self._sums.advance_residual, state, offered.snapshot, self._residual, blob)
-        for part in step.header.slices:
-            if part.blob in self._reduced:
-                self._sums.owe(*self._reduced[part.blob])
-        self._counted = offered.tokens, offered.steps
+    async def settle(self, new: Commit) -> None:
+        """Move the replica to a commit. Its unsealed work comes along wherever that can still be of use."""
+        async with self._lock:
+            old = self.commit
+            if old and rules.keeps_work(old, new) and await self._on_the_base(lambda: self._shift(old, new), old, new):
+                self._stand_on(new)
+            elif await self._ensure_intact(new):
+                await self._reset(new)
 
-    def _change(self, new: Commit, before: np.ndarray) -> np.ndarray:
-        state = self._sums.state(new.header.state)
-        for piece in self._sums.pieces:
-            np.subtract(state.weights(piece), before[piece], out=before[piece])
-        return before
+    async def _shift(self, old: Commit, new: Commit) -> bool:
+        if self._sealed or new.header.state != old.header.state:
+            change = await asyncio.to_thread(self._sums.change, old.header.state, self._sealed, new.header.state)
+            if not await self._is_intact(old, new):
+                return False
+            await self._replica.shift(change)
+        return True
+
+    async def _reset(self, commit: Commit) -> None:
+        async with self._context.one_copy:
+            await self._take_weights_of(commit)
+
+    async def _take_weights_of(self, commit: Commit) -> None:
+        await self._replica.reset(await asyncio.to_thread(self._sums.state(commit.header.state).all_weights))
+        self.discarded += self.tokens
+        self._before = _Work(self._replica.tokens, self._replica.counted, self._replica.steps)
+        self._stand_on(commit)
+
+    def _stand_on(self, commit: Commit) -> None:
+        for blob in self._sealed:
+            self._context.store.note(self._stage, blob)
+        self.commit, self._sealed = commit, []
+        newest = commit.header.height - 1
+        self.sealed_at = min(self.sealed_at, newest) if self.tokens else newest

@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import random
 from collections.abc import Awaitable, Callable
 
-from swarm_node import aio
+from swarm_node import aio, timing
 from swarm_node.diloco.arithmetic import Arithmetic
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.messages import HISTORY, MAX_HISTORY_BYTES, History, HistoryRequest
 from swarm_node.errors import BadData
 from swarm_node.net.rpc import CallFailed, Refused
+from swarm_node.store.blob_store import UNREADABLE
 from swarm_node.store.commit import Commit, Tip
 from swarm_node.store.commits import MAX_HISTORY, CommitStore
 from swarm_node.transfer import READ_DELTA, Unavailable
@@ -62,17 +64,38 @@ class Follower:
         await self._download(commit)
         await reached(commit)
 
+    async def ensure_intact(self, commit: Commit) -> bool:
+        """Check a state against its hash. A damaged one is made again from its parent, or else fetched again."""
+        if await asyncio.to_thread(self._store.verify, commit):
+            return True
+        parent = self._store.get(commit.header.parent)
+        if parent and self._store.is_whole(parent):
+            with contextlib.suppress(Unavailable, BadData):
+                await self._replay(parent, commit)
+                return True
+        with contextlib.suppress(Unavailable, BadData):
+            await self._download(commit)
+        return self._store.is_whole(commit)
+
     def _holders(self) -> list[str]:
-        """Those who are furthest on first, in an order that differs between callers so as to spread the load."""
-        held = {p: h for p, h in self._context.board.view.holdings[self._stage].items() if p != self._context.board.me}
-        return sorted(random.sample(list(held), len(held)), key=lambda peer: held[peer].tip.rank, reverse=True)
+        """Thin links last; else the furthest on first, seeds before peers, and the rest in an order of our own."""
+        view = self._context.board.view
+        held = {p: h for p, h in view.holdings[self._stage].items() if p != self._context.board.me}
+        merit = {p: (p not in view.thin_links(self._stage), h.tip.rank, view.beats[p].seed) for p, h in held.items()}
+        return sorted(random.sample(list(held), len(held)), key=merit.__getitem__, reverse=True)
+
+    def _slice_holders(self, owner: str) -> list[str]:
+        """Its owner first, so that no peer's traffic grows with the group, unless that one's link has become thin."""
+        view, me = self._context.board.view, self._context.board.me
+        is_fit = owner != me and owner in view.beats and owner not in view.thin_links(self._stage)
+        return list(dict.fromkeys([owner] * is_fit + self._holders()))
 
     async def _history(self, tip: Tip) -> tuple[list[Commit], list[bool]]:
         have = [commit.hash for commit in self._store.whole(self._stage)[:16]]
         request = HistoryRequest(stage=self._stage, hash=tip.hash, have=have)
         for peer in self._holders()[:8]:
             try:
-                reply = await self._context.calls.call(peer, HISTORY, request, 60, MAX_HISTORY_BYTES)
+                reply = await self._context.calls.call(peer, HISTORY, request, timing.STALL_SECONDS, MAX_HISTORY_BYTES)
                 chain = [Commit.parse(line) for line in reply.payload.split(b"\n", MAX_HISTORY)]
             except (CallFailed, BadData):
                 continue
@@ -91,20 +114,22 @@ class Follower:
         )
 
     async def _replay(self, parent: Commit, commit: Commit) -> None:
-        blobs, transfer, alive = self._store.blobs, self._context.transfer, self._context.board.view.beats
-        slices = commit.header.slices
+        blobs, transfer, slices = self._store.blobs, self._context.transfer, commit.header.slices
         for part in slices:
             if not blobs.has(part.blob):
                 self._store.note(self._stage, part.blob)
-        # From its owner, so that no peer's traffic grows with the group.
         await aio.every(
-            transfer.fetch(blobs, part.blob, [part.owner] * (part.owner in alive) + self._holders(), READ_DELTA, 1)
+            transfer.fetch(blobs, part.blob, functools.partial(self._slice_holders, part.owner), READ_DELTA, 1)
             for part in slices
         )
         try:
             state = await asyncio.to_thread(self._sums.apply, parent.header.state, [part.blob for part in slices])
             self._store.note(self._stage, state)
         except BadData:
+            state = None
+        except OSError as error:
+            if error.errno not in UNREADABLE:
+                raise
             state = None
         if state != commit.header.state:
             intact = [await asyncio.to_thread(blobs.verify, part.blob) for part in slices]
@@ -116,7 +141,7 @@ class Follower:
     async def _download(self, commit: Commit) -> None:
         state = commit.header.state
         self._store.note(self._stage, state)
-        await self._context.transfer.fetch(self._store.blobs, state, self._holders())
+        await self._context.transfer.fetch(self._store.blobs, state, self._holders)
         if not await asyncio.to_thread(self._sums.is_finite, state):
             raise BadData(f"commit {commit.hash[:12]} is not finite")
         await asyncio.to_thread(self._store.add, commit)

@@ -1,144 +1,251 @@
 """The leader's side of an outer step: collect offers, have their mean made in slices, and write the commit.
 
-Nothing changes anywhere until the commit exists, so the leader or anyone else may die at any point. The other
-replicas then take the commit up as they would any other, and check it by working it out themselves.
+Nothing changes anywhere until the commit exists, so the leader or anyone else may die at any point. The others then
+take the commit up as they would any other, and check it by working it out themselves.
 """
 
 import asyncio
+import contextlib
 import logging
 from collections import Counter
+from collections.abc import Awaitable, Callable
 
-from swarm_node import aio
+from swarm_node import aio, timing
 from swarm_node.diloco import rules
 from swarm_node.diloco.arithmetic import Arithmetic, BadSlice
-from swarm_node.diloco.context import Context, seconds_to_move
-from swarm_node.diloco.contributor import Contributor
-from swarm_node.diloco.messages import MAX_GROUP, OFFER, REDUCE, Offer, OfferRequest, Part, Plan, Reduced
+from swarm_node.diloco.context import Context
+from swarm_node.diloco.draft import Draft, after_failures, first_draft
+from swarm_node.diloco.messages import OFFER, REDUCE, Deltas, OfferRequest, Part, Plan, Reduced
+from swarm_node.diloco.reducer import Reducer
 from swarm_node.errors import BadData
 from swarm_node.net.rpc import CallFailed
 from swarm_node.store.commit import Anchor, Commit, Contribution, Slice, child
+from swarm_node.store.deltas import Delta
+from swarm_node.store.scratch import Scratch
 from swarm_node.transfer import READ_DELTA, Unavailable
 
 log = logging.getLogger(__name__)
 
-_ELEMENTS_A_SECOND = 5e6  # far below what any machine encodes
 
+class _Setback(Exception):
+    """The attempt has failed, and this draft is worth the next."""
 
-class _Failed(Exception):
-    def __init__(self, peers: set[str]) -> None:
-        self.peers = peers
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
 
 
 class Leader:
-    def __init__(self, context: Context, own: Contributor, parent: Commit) -> None:
+    def __init__(
+        self, context: Context, parent: Commit, own_offer: Callable[[OfferRequest], Awaitable[Deltas]], reducer: Reducer
+    ) -> None:
         self._context = context
+        self._board = context.board
         self._me = context.board.me
-        self._own = own
         self._parent = parent
+        self._own_offer = own_offer
+        self._reducer = reducer
         self._stage = parent.header.stage
         self._sums = Arithmetic(context.board.run, self._stage, context.store.blobs)
+        self._advances = 0
+        self._fetched_before = context.transfer.bytes_fetched
 
-    async def lead(self, group: list[str], anchor: Anchor | None) -> Commit | None:
-        """The next commit, with its state in the store. Each failed attempt is retried without a failed peer."""
-        offers = await self._collect_offers(group[:MAX_GROUP])
-        claims = {peer: offer.tokens for peer, offer in offers.items() if offer.blob}
-        tokens = self._context.board.view.credible(self._stage, claims)
-        flagged = {peer for peer in claims if tokens[peer] < claims[peer]}
-        parts = {p: Part(blob=offer.blob, tokens=tokens[p]) for p, offer in offers.items() if offer.blob and tokens[p]}
-        avoided = rules.offenders(self._context.store.ancestry(self._parent)) - {self._me}
-        owners = sorted(offers.keys() - avoided)
-        while not self._overtaken():
+    @property
+    def progress(self) -> int:
+        """It rises for as long as the outer step gets anywhere."""
+        return self._advances + self._context.transfer.bytes_fetched - self._fetched_before
+
+    async def lead(self, anchor: Anchor | None) -> Commit | None:
+        """The next commit, with its state in the store. Each attempt after the first has fewer peers in it."""
+        offers = await self._collect_offers()
+        avoided = rules.offenders(self._context.store.ancestry(self._parent))
+        draft = first_draft(self._board.view, self._me, self._parent, offers, avoided, len(self._sums.pieces))
+        while not self._is_overtaken():
+            self._advances += 1
             try:
-                slices, suspects = await self._reduce(parts, owners)
-                await self._gather(slices)
-                # Work that was left out of the mean must not use up the run's tokens, or earn credit.
-                counted = {peer: part for peer, part in parts.items() if peer not in suspects}
-                return await self._commit(anchor, slices, counted, offers, flagged | suspects)
-            except _Failed as failure:
-                log.debug("stage %d: trying the outer step again without %s", self._stage, failure.peers)
-                if not failure.peers & (parts.keys() | set(owners)):
+                averaged = await aio.first(self._average(draft), self._watch(draft))
+                return averaged and await self._commit(anchor, draft, *averaged)
+            except _Setback as setback:
+                if setback.draft == draft:
                     break
-                flagged |= failure.peers & self._context.board.view.beats.keys()
-                parts = {peer: part for peer, part in parts.items() if peer not in failure.peers}
-                owners = [peer for peer in owners if peer not in failure.peers]
+                draft = setback.draft
+                log.debug("stage %d: trying again with %s, owners %s", self._stage, list(draft.parts), draft.owners)
         return None
 
-    def _overtaken(self) -> bool:
-        best = self._context.board.view.best[self._stage]
+    def _is_overtaken(self) -> bool:
+        best = self._board.view.best[self._stage]
         return best is not None and best.rank > self._parent.tip.rank
 
-    async def _collect_offers(self, group: list[str]) -> dict[str, Offer]:
-        async def ask(peer: str) -> Offer | None:
-            request = OfferRequest(stage=self._stage, parent=self._parent.hash)
-            try:
-                if peer == self._me:
-                    return await self._own.offer(self._parent.hash)
-                offer = await self._context.calls.call(peer, OFFER, request, 60 + self._sums.size / _ELEMENTS_A_SECOND)
-            except CallFailed as error:
-                log.debug("stage %d: no offer: %s", self._stage, error)
-                return None
-            shards = len(self._context.board.run.data.train)
-            sound = offer.blob is None or offer.blob.size == self._sums.encoded_size()
-            return offer if sound and offer.tokens < 1 << 50 and all(s < shards for s in offer.positions) else None
+    async def _watch(self, draft: Draft) -> None:
+        """Ends an attempt that has become pointless, or that a thin link, only now measured, would hold up."""
+        while not self._is_overtaken():
+            await asyncio.sleep(timing.POLL_SECONDS)
+            view = self._board.view
+            holders = set() if view.closing else view.thin_links(self._stage)
+            lighter = draft.without(holders, view.thin_links(self._stage, as_owners=True))
+            if lighter != draft and lighter.parts:
+                raise _Setback(lighter)
 
-        offers = await aio.every(map(ask, group))
-        return {peer: offer for peer, offer in zip(group, offers, strict=True) if offer}
+    async def _collect_offers(self) -> dict[str, list[Delta]]:
+        """By holder. A replica that is too late goes on sealing, and offers that delta in the next round."""
+        asked, started = rules.asked(self._board.view, self._stage), aio.now()
+        calls = {peer: asyncio.create_task(self._ask_for_offer(peer)) for peer in asked}
+        quorum_after = None
+        try:
+            while waiting := {peer for peer, call in calls.items() if not call.done()}:
+                view, waited = self._board.view, aio.now() - started
+                if quorum_after is None and rules.has_quorum(asked, waiting):
+                    quorum_after = waited
+                if not rules.awaits_offers(view, self._stage, waiting, waited, quorum_after) or self._is_overtaken():
+                    break
+                pending = [calls[peer] for peer in waiting]
+                await asyncio.wait(pending, timeout=timing.CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            offers = {peer: call.result() for peer, call in calls.items() if call.done()}
+            return {peer: deltas for peer, deltas in offers.items() if deltas is not None}
+        finally:
+            await aio.cancel(calls.values())
 
-    async def _reduce(self, parts: dict[str, Part], owners: list[str]) -> tuple[list[Slice], set[str]]:
-        if len(parts) <= 1:  # a single delta is its own mean, and is not quantised twice
-            return [Slice(blob=part.blob, owner=peer) for peer, part in parts.items()], set()
-        owners = owners[: len(self._sums.pieces)] or [self._me]
+    async def _ask_for_offer(self, peer: str) -> list[Delta] | None:
+        view = self._board.view
+        merged, seconds = self._parent.header.serials.get(peer, 0), view.limits.offer(peer)
+        request = OfferRequest(stage=self._stage, merged=merged, closing=view.closing)
+        try:
+            if peer == self._me:
+                reply = await asyncio.wait_for(self._own_offer(request), seconds)
+            else:
+                reply = await self._context.calls.call(peer, OFFER, request, seconds)
+        except (CallFailed, TimeoutError) as error:
+            log.debug("stage %d: no offer: %s", self._stage, error)
+            return None
+        self._advances += 1
+        return [delta for delta in reply.deltas if self._sums.fits(delta)]
 
-        async def ask(index: int, owner: str) -> Reduced:
-            plan = Plan(stage=self._stage, parent=self._parent.hash, parts=parts, index=index, count=len(owners))
+    async def _average(self, draft: Draft) -> tuple[list[Slice], set[str]] | None:
+        """The slices, in our store, and the authors whom most owners left out of them."""
+        slices, suspects = await self._reduce(draft)
+        await self._gather(draft, slices)
+        return slices, suspects
+
+    async def _reduce(self, draft: Draft) -> tuple[list[Slice], set[str]]:
+        if _is_own_mean(draft):  # which is not quantised twice
+            return [Slice(blob=part.blobs[0], owner=part.holder) for part in draft.parts.values()], set()
+        replies = await aio.every(self._ask_for_slice(draft, index) for index in range(len(draft.owners)))
+        answers = [(index, draft.owners[index], reply) for index, reply in enumerate(replies) if reply]
+        for index, _, reply in answers:
+            if reply.undecodable:
+                raise _Setback(await self._judge(draft, index, reply.undecodable))
+        unreadable = {owner: reply.unreadable for _, owner, reply in answers if reply.unreadable}
+        silent = {owner for owner, reply in zip(draft.owners, replies, strict=True) if reply is None}
+        if unreadable or silent:
+            raise _Setback(after_failures(draft, unreadable, silent))
+        votes = Counter(author for *_, reply in answers for author in set(reply.flagged) & draft.parts.keys())
+        slices = [Slice(blob=reply.blob, owner=owner) for _, owner, reply in answers if reply.blob]
+        return slices, {author for author, count in votes.items() if 2 * count > len(slices)}
+
+    async def _ask_for_slice(self, draft: Draft, index: int) -> Reduced | None:
+        """None from an owner that is gone, refuses, or makes no progress."""
+        header, owner, count = self._parent.header, draft.owners[index], len(draft.owners)
+        last_slices = [part.blob.digest for part in header.slices]
+        plan = Plan(
+            stage=self._stage,
+            era=header.era,
+            height=header.height,
+            last_slices=last_slices,
+            parts=dict(draft.parts),
+            index=index,
+            count=count,
+        )
+        progress, advanced = -1, aio.now()
+        while aio.now() - advanced < self._board.view.limits.progress:
             try:
                 if owner == self._me:
-                    return await self._own.reduce(plan)
-                reply = await self._context.calls.call(owner, REDUCE, plan, seconds_to_move(self._sums.encoded_size()))
-            except CallFailed:
-                return Reduced(failed=owner)
-            if reply.blob and reply.blob.size == self._sums.encoded_size(index, len(owners)):
-                return reply
-            return Reduced(failed=reply.failed if reply.failed in parts else owner)
+                    reply = await self._reducer.reduce(self._me, plan)
+                else:
+                    reply = await self._context.transfer.retrying(
+                        owner, lambda: self._context.calls.call(owner, REDUCE, plan, timing.STALL_SECONDS)
+                    )
+            except CallFailed as error:
+                log.debug("stage %d: no slice: %s", self._stage, error)
+                return None
+            if reply.is_final:
+                return None if reply.blob and reply.blob.size != self._sums.encoded_size(index, count) else reply
+            if reply.progress > progress:
+                progress, advanced = reply.progress, aio.now()
+                self._advances += 1
+        return None
 
-        replies = dict(zip(owners, await aio.every(ask(*pair) for pair in enumerate(owners)), strict=True))
-        blamed = {owner: reply.failed or owner for owner, reply in replies.items() if reply.blob is None}
-        if blamed.get(self._me) == self._me:
-            raise _Failed({self._me})
-        if blamed:  # we can read our own part, so whoever cannot is the one with the fault
-            raise _Failed({owner if peer == self._me else peer for owner, peer in blamed.items()})
-        votes = Counter(peer for reply in replies.values() for peer in set(reply.flagged) & parts.keys())
-        slices = [Slice(blob=reply.blob, owner=owner) for owner, reply in replies.items() if reply.blob]
-        return slices, {peer for peer, count in votes.items() if 2 * count > len(owners)}
+    async def _judge(self, draft: Draft, index: int, author: str) -> Draft:
+        """An owner says that a part is not finite. We believe only what we read ourselves."""
+        owner, part = draft.owners[index], draft.parts.get(author)
+        if part and owner == self._me:
+            return draft.refusing([author])
+        with contextlib.suppress(CallFailed):
+            if part and not await self._is_finite(part, self._sums.share(index, len(draft.owners))):
+                return draft.refusing([author])
+        return draft.without(owners=[owner])
 
-    async def _gather(self, slices: list[Slice]) -> None:
+    async def _is_finite(self, part: Part, share: range) -> bool:
+        blobs, (start, stop) = self._context.store.blobs, self._sums.byte_range(share)
+        for blob in part.blobs:
+            extent = Scratch(blobs.folder).reserve(stop - start)
+            if part.holder == self._me:
+                extent.write(0, blobs.read(blob, start, stop - start))
+            else:
+                await self._context.transfer.read_range(part.holder, blob, start, stop, extent.write)
+            if not await asyncio.to_thread(self._sums.decodes, share, extent.read):
+                return False
+        return True
+
+    async def _gather(self, draft: Draft, slices: list[Slice]) -> None:
+        store, lost = self._context.store, set()
+
         async def fetch(part: Slice) -> None:
-            if not self._context.store.blobs.has(part.blob):
-                self._context.store.note(self._stage, part.blob)
+            if not store.blobs.has(part.blob):
+                store.note(self._stage, part.blob)
             try:
-                await self._context.transfer.fetch(self._context.store.blobs, part.blob, [part.owner], READ_DELTA)
-            except Unavailable as error:
-                raise _Failed({part.owner}) from error
+                await self._context.transfer.fetch(store.blobs, part.blob, {part.owner} - {self._me}, READ_DELTA)
+            except Unavailable:
+                lost.add(part.owner)
 
         await aio.every(map(fetch, slices))
+        if lost:
+            raise _Setback(draft.without(holders=lost) if _is_own_mean(draft) else draft.without(owners=lost))
 
     async def _commit(
-        self,
-        anchor: Anchor | None,
-        slices: list[Slice],
-        parts: dict[str, Part],
-        offers: dict[str, Offer],
-        flagged: set[str],
+        self, anchor: Anchor | None, draft: Draft, slices: list[Slice], suspects: set[str]
     ) -> Commit | None:
-        if anchor is None and not parts:
+        if anchor is None and not (draft.parts or draft.refused):
             return None
         try:
             state = await asyncio.to_thread(self._sums.apply, self._parent.header.state, [s.blob for s in slices])
         except BadData as error:
-            raise _Failed({slices[error.index].owner} if isinstance(error, BadSlice) else set(parts)) from error
+            if not await self._inputs_are_intact(slices):
+                return None
+            if isinstance(error, BadSlice) and not _is_own_mean(draft):
+                owner = slices[error.index].owner
+                raise _Setback(draft.without(owners=[owner]).flagging(owner)) from error
+            raise _Setback(draft.refusing(list(draft.parts))) from error
         self._context.store.note(self._stage, state)
+        if not await self._inputs_are_intact(slices):  # afterwards, so that damage during the step is caught too
+            return None
+        # Work that was left out of the mean must not use up the run's tokens, or earn credit.
+        merged = {author: part for author, part in draft.parts.items() if author not in suspects}
         positions: dict[int, int] = {}
-        for peer in parts:
-            positions |= {shard: max(row, positions.get(shard, 0)) for shard, row in offers[peer].positions.items()}
-        contributions = {peer: Contribution(offer=part.blob.digest, tokens=part.tokens) for peer, part in parts.items()}
-        return child(self._parent, anchor, state, slices, contributions, sorted(flagged), positions)
+        for delta in (delta for author in merged for delta in draft.deltas[author]):
+            positions |= {shard: max(row, positions.get(shard, 0)) for shard, row in delta.positions.items()}
+        contributions = {
+            author: Contribution(offer=p.blobs[-1].digest, tokens=p.tokens, earlier=[b.digest for b in p.blobs[:-1]])
+            for author, p in merged.items()
+        }
+        serials = {author: draft.deltas[author][-1].serial for author in sorted({*draft.parts, *draft.refused})}
+        flagged = sorted(draft.flagged | suspects)
+        return child(self._parent, anchor, state, slices, contributions, flagged, positions, serials)
+
+    async def _inputs_are_intact(self, slices: list[Slice]) -> bool:
+        store = self._context.store
+        return await asyncio.to_thread(
+            lambda: store.verify(self._parent) and all(store.blobs.verify(s.blob) for s in slices)
+        )
+
+
+def _is_own_mean(draft: Draft) -> bool:
+    return sum(len(part.blobs) for part in draft.parts.values()) <= 1

@@ -3,14 +3,15 @@
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
+from swarm_node import timing
 from swarm_node.blobs import sha256
 from swarm_node.roster.view import View
 from swarm_node.store.commit import Commit, Tip
+from swarm_node.store.deltas import is_stale
 
-# How long a stage waits for a better commit of its own before it attaches itself to a far first-stage commit.
-FAR_ANCHOR_SECONDS = 20
+_SEED_PREFERENCE = 4  # its uplink carries no microbatches and no slices
 
 
 def _drawn(peers: Iterable[str], salt: str) -> list[str]:
@@ -33,18 +34,60 @@ def is_current(mine: Tip, goal: Tip | None) -> bool:
     return goal is None or (goal.era == mine.era and goal.parent in (mine.hash, mine.parent))
 
 
+def keeps_work(old: Commit, new: Commit) -> bool:
+    """Whether work that was done on one commit is still of use on another."""
+    return old.header.era == new.header.era and not is_stale(old.header.height, new)
+
+
 def offenders(history: Iterable[Commit]) -> set[str]:
     """Peers flagged in several of the last rounds. They still contribute, but lead last and own no slice."""
     flags = Counter(peer for commit in itertools.islice(history, 8) for peer in commit.header.flagged)
     return {peer for peer, count in flags.items() if count >= 3}
 
 
-def group(view: View, stage: int, mine: Tip, avoided: Collection[str] = ()) -> list[str]:
-    """The replicas that can contribute to this commit's child, in the order in which they would lead."""
-    members = [peer for peer, held in view.replicas(stage).items() if held.tip.hash in (mine.hash, mine.parent)]
-    return sorted(
-        _drawn(members, f"{stage}/{mine.round}"), key=lambda peer: (peer in avoided, view.beats[peer].leaving)
-    )
+def line(view: View, stage: int, mine: Tip, avoided: Collection[str] = ()) -> list[str]:
+    """Who would lead the step after this commit, in order. A node with deltas but no replica comes last."""
+    replicas, thin = view.replicas(stage), view.thin_links(stage, as_owners=True)
+    members = [
+        peer
+        for peer, held in view.working(stage).items()
+        if held.tip.hash in (mine.hash, mine.parent)
+        and (held.ready or held.sealed or held.deposits)
+        and not view.beats[peer].leaving
+    ]
+    drawn = _drawn(members, f"{stage}/{mine.round}")
+    return sorted(drawn, key=lambda peer: (peer not in replicas, peer in avoided, peer in thin))
+
+
+def leaders(view: View, stage: int, mine: Tip) -> dict[str, int]:
+    """Those who are at work on this commit's child, with their progress."""
+    working = view.working(stage).items()
+    return {peer: held.leading for peer, held in working if held.leading is not None and held.tip.hash == mine.hash}
+
+
+def asked(view: View, stage: int) -> dict[str, int]:
+    """Whom a leader asks for deltas, with the tokens expected. Thin links and leavers deposit theirs instead."""
+    thin = view.thin_links(stage)
+    return {
+        peer: held.tokens // held.rounds
+        for peer, held in view.working(stage).items()
+        if (held.ready or held.tokens or held.deposits)
+        and (view.closing or not (peer in thin or view.beats[peer].leaving))
+    }
+
+
+def has_quorum(asked: Mapping[str, int], waiting: Collection[str]) -> bool:
+    """Whether those who have answered did at least half of the round's work."""
+    return 2 * sum(asked[peer] for peer in waiting) <= sum(asked.values())
+
+
+def awaits_offers(view: View, stage: int, waiting: Collection[str], waited: float, quorum_after: float | None) -> bool:
+    """Whether a leader goes on waiting. Each call has its own deadline besides."""
+    working = {peer: held for peer, held in view.working(stage).items() if peer in waiting}
+    if view.closing or quorum_after is None:
+        return bool(working)
+    prompt = [peer for peer, held in working.items() if held.sealed or not view.limits.is_sluggish(peer)]
+    return bool(prompt) and waited < quorum_after + view.limits.stragglers(quorum_after)
 
 
 def close_after(view: View, stage: int, mine: Tip) -> float | None:
@@ -56,7 +99,8 @@ def close_after(view: View, stage: int, mine: Tip) -> float | None:
         return 0 if mine.hash == first.hash and _round_is_full(view, first) else None
     if mine.anchor == first.anchor:
         return None
-    return 0 if first.anchor.parent in (mine.anchor.hash, mine.anchor.parent) else FAR_ANCHOR_SECONDS
+    # Before it attaches itself to a far first-stage commit, a stage waits for a better commit of its own.
+    return 0 if first.anchor.parent in (mine.anchor.hash, mine.anchor.parent) else view.limits.rival_commit
 
 
 def is_carried_along(view: View, stage: int, mine: Tip) -> bool:
@@ -67,12 +111,12 @@ def is_carried_along(view: View, stage: int, mine: Tip) -> bool:
 
 def _round_is_full(view: View, first: Tip) -> bool:
     config = view.run.config
-    size, pending = config.diloco.tokens_per_round, sum(view.pending.values())
     # Waiting for the other stages keeps every stage within one round of a checkpoint.
-    if pending == 0 or not view.aligned or first.tokens >= config.training.total_tokens:
+    if not any(view.pending.values()) or not view.aligned or first.tokens >= config.training.total_tokens:
         return False
-    if view.tokens >= config.training.total_tokens or view.orders.state != "train" or _someone_hands_over(view):
+    if view.closing:
         return True
+    size, pending = config.diloco.tokens_per_round, view.tokens_this_round
     # Ending on multiples of the size keeps the heartbeats' delay from adding up over rounds.
     planned = (first.tokens + size // 2) // size * size + size - first.tokens
     if pending < planned:
@@ -86,16 +130,11 @@ def _round_is_full(view: View, first: Tip) -> bool:
 
 
 def _median_steps(view: View, stage: int) -> int:
-    steps = [holding.steps for holding in view.replicas(stage).values() if holding.tokens]
+    # One that has sealed its work has had its round.
+    enough, best = view.run.config.diloco.min_steps, view.best[stage]
+    working = [held for held in view.replicas(stage).values() if held.tokens]
+    steps = [enough if held.sealed and held.tip == best else held.steps for held in working]
     return statistics.median_high(steps) if steps else 0
-
-
-def _someone_hands_over(view: View) -> bool:
-    return any(
-        beat.leaving and beat.hosts(stage) and holding.ready and holding.tokens
-        for beat in view.beats.values()
-        for stage, holding in beat.holdings.items()
-    )
 
 
 def _has_second_copies(view: View) -> bool:
@@ -103,9 +142,30 @@ def _has_second_copies(view: View) -> bool:
     return all(tip and len(view.holders(stage, tip)) >= copies for stage, tip in enumerate(view.best))
 
 
+def staying(view: View, me: str) -> list[str]:
+    return [peer for peer, beat in view.beats.items() if peer != me and not beat.leaving]
+
+
+def is_safe(view: View, stage: int, me: str, mine: Tip) -> bool:
+    """Whether a node that is staying holds this commit, or a better one."""
+    held = view.holdings[stage]
+    return any(peer in held and held[peer].tip.rank >= mine.rank for peer in staying(view, me))
+
+
+def custodian(view: View, stage: int, me: str, refusals: Mapping[str, int]) -> str | None:
+    """Who should hold our deltas: the one with the most uplink to spare, among those who have refused least."""
+
+    def spare_uplink(peer: str) -> float:
+        beat = view.beats[peer]
+        return (beat.uplink or timing.ASSUMED_UPLINK) * (_SEED_PREFERENCE if beat.seed else 1)
+
+    fit = [peer for peer in staying(view, me) if peer in view.working(stage) and peer not in view.thin_links(stage)]
+    return max(_drawn(fit, me), key=lambda peer: (-refusals.get(peer, 0), spare_uplink(peer)), default=None)
+
+
 def backup(view: View, stage: int) -> str | None:
     """The peer that keeps a copy of a stage with a single replica, so that its loss needs no seed."""
-    staying = {peer: beat for peer, beat in view.beats.items() if not beat.seed and not beat.leaving}
+    staying = {peer: beat for peer, beat in view.beats.items() if not (beat.seed or beat.leaving or beat.trouble)}
     if sum(holding.training for peer, holding in view.holdings[stage].items() if peer in staying) > 1:
         return None
     return next(iter(_drawn((peer for peer, beat in staying.items() if not beat.hosts(stage)), str(stage))), None)

@@ -1,39 +1,34 @@
-"""One stage on one node: follow the best commit, keep the replica on it, and lead when it is our turn."""
+"""One stage on one node. It gathers its state, asks `actions` what to do, and does it."""
 
 import asyncio
 import errno
 import logging
+import shutil
+from collections import Counter
 from collections.abc import Callable
 
-from swarm_node import aio
-from swarm_node.diloco import rules
-from swarm_node.diloco.context import Context, seconds_to_move
+from swarm_node import aio, timing
+from swarm_node.diloco import actions, rules
+from swarm_node.diloco.context import Context
 from swarm_node.diloco.contributor import Contributor, Trainable
-from swarm_node.diloco.follower import Follower, tell_history
+from swarm_node.diloco.custody import Custody
+from swarm_node.diloco.follower import Follower
 from swarm_node.diloco.leader import Leader
-from swarm_node.diloco.messages import (
-    HISTORY,
-    OFFER,
-    REDUCE,
-    History,
-    HistoryRequest,
-    Offer,
-    OfferRequest,
-    Plan,
-    Reduced,
-)
+from swarm_node.diloco.messages import MAX_DELTAS, Deltas, OfferRequest, Receipt
+from swarm_node.diloco.reducer import Reducer
 from swarm_node.errors import BadData
-from swarm_node.net.rpc import Caller, Refused
-from swarm_node.roster.heartbeat import Holding
-from swarm_node.store.commit import Commit, Tip, child, genesis
-from swarm_node.store.state import write_state
+from swarm_node.net.rpc import Refused
+from swarm_node.roster.heartbeat import MAX_DEPOSITORS, Holding
+from swarm_node.store.blob_store import UNREADABLE
+from swarm_node.store.commit import Anchor, Commit, Tip, child, genesis
+from swarm_node.store.state import state_sizes, write_state
 from swarm_node.transfer import Unavailable
 
 log = logging.getLogger(__name__)
 
-_TURN_SECONDS = 15  # that each replica ahead of us in line gets to start leading
-_CATCH_UP_SECONDS = 30
-_UNREADABLE = (errno.ENOENT, errno.EIO)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_DISK_CHECK_SECONDS = 5
+_FAILED_FETCHES = 5
 
 
 class StageSync:
@@ -42,232 +37,321 @@ class StageSync:
         self.stage = stage
         self.held: Commit | None = context.store.best(stage)
         self.contributor: Contributor | None = None
-        self.discarded = 0
+        self.custody = Custody(context, stage)
+        self.reducer = Reducer(context, stage)
         self.trouble: str | None = None
         self._context = context
         self._board = context.board
+        self._store = context.store
         self._checkpoints = checkpoints
         self._follower = Follower(context, stage)
-        self._leading = False
-        self._due: tuple[str, float] | None = None
-        self._failing, self._failures = "", 0
+        self._leader: Leader | None = None
+        self._sealing: asyncio.Task[None] | None = None
+        self._delivering: asyncio.Task[None] | None = None
+        self._tasks = aio.Tasks()
+        self._discarded = 0
+        self._accounted = self.held
+        self._offered_on: Commit | None = None
+        self._avoided: frozenset[str] = frozenset()
+        self._activity: tuple[object, float] = None, 0
+        self._failures: Counter[str] = Counter()  # to fetch a commit, or to lead on from it
+        self._resting_until = 0.0
         self.publish()
 
     def attach(self, replica: Trainable, positions: Callable[[], dict[int, int]]) -> None:
-        self.contributor = Contributor(self._context, self.stage, replica, positions)
+        self.contributor = Contributor(self._context, self.stage, replica, positions, self._follower.ensure_intact)
         self._board.changed.notify()
 
     def detach(self) -> None:
+        """Its sealed deltas stay, and are offered as before."""
         if self.contributor:
-            self.discarded += self.contributor.tokens
-            self.contributor.release()
+            self._discarded += self.contributor.discarded + self.contributor.tokens
+        if self._sealing:
+            self._sealing.cancel()
         self.contributor = None
         self.publish()
 
     async def begin(self, replica: Trainable) -> None:
         """Make round 0 from a replica's initial weights, unless the run is known to be past it."""
         weights, _, _ = await replica.snapshot()
-        state = await asyncio.to_thread(write_state, self._context.store.blobs, len(weights), [weights])
+        state = await asyncio.to_thread(write_state, self._store.blobs, len(weights), [weights])
         if self.held is None and self._board.view.highest_round == 0:
             commit = genesis(self.stage, state)
-            await asyncio.to_thread(self._context.store.add, commit)
+            await asyncio.to_thread(self._store.add, commit)
             self.held = self.held or commit
+            self._accounted = self._accounted or commit
             self.publish()
         else:
-            self._context.store.note(self.stage, state)
+            self._store.note(self.stage, state)
 
     async def impose(self, commit: Commit) -> None:
         """Take up a commit that was made here from a state in the store, as a rollback does."""
-        await asyncio.to_thread(self._context.store.add, commit)
+        await asyncio.to_thread(self._store.add, commit)
         self.held = commit
         self.publish()
 
     @property
-    def pending(self) -> int:
+    def _tip(self) -> Tip | None:
+        return self.held.tip if self.held else None
+
+    @property
+    def discarded(self) -> int:
+        return self._discarded + (self.contributor.discarded if self.contributor else 0)
+
+    @property
+    def unsealed(self) -> int:
         return self.contributor.tokens if self.contributor else 0
 
     @property
     def serving(self) -> Commit | None:
-        """The commit that the replica's weights descend from, if it is current."""
+        """The commit that we hold, if the replica is close enough to it to train."""
         holding = self._board.local.holdings.get(self.stage)
-        return self.contributor.commit if self.contributor and holding and holding.ready else None
+        return self.held if self.contributor and holding and holding.ready else None
+
+    @property
+    def in_outer_step(self) -> bool:
+        """Whether a leader counts on our deltas or our slice, or has made a commit that may have merged them."""
+        view, held = self._board.view, self.held
+        if self._leader or held is None:
+            return bool(self._leader)
+        involved = self._offered_on == held or self.reducer.works_on(held)
+        return involved and bool(rules.leaders(view, self.stage, held.tip) or rules.target(view, self.stage, held.tip))
 
     def publish(self) -> None:
-        own = self.contributor
-        if own and own.commit:
-            goal = rules.target(self._board.view, self.stage, own.commit.tip)
-            ready = rules.is_current(own.commit.tip, goal) and self.trouble is None
-            holding = Holding(
-                tip=own.commit.tip,
-                training=True,
-                ready=ready,
-                leading=self._leading,
-                tokens=own.tokens,
-                steps=own.steps,
-            )
-            self._board.local.hold(self.stage, holding)
-        else:
-            self._board.local.hold(self.stage, Holding(tip=self.held.tip) if self.held else None)
+        self._board.local.hold(self.stage, self._holding(self.held) if self.held else None)
+
+    def _holding(self, held: Commit) -> Holding:
+        replica, me, height = self.contributor, self._board.me, held.header.height
+        due, deposits = self.custody.due(held), Counter[str]()
+        for delta in due:
+            deposits[delta.author] += delta.tokens
+        sealed, ready = deposits.pop(me, 0), False
+        began = [delta.height - delta.rounds for delta in due if delta.author == me]
+        if replica and replica.commit and not self.trouble:
+            goal = rules.target(self._board.view, self.stage, held.tip) or held.tip
+            ready = rules.is_current(replica.commit.tip, goal)
+        return Holding(
+            tip=held.tip,
+            training=bool(replica and replica.commit),
+            ready=ready,
+            leading=self._leader.progress if self._leader else None,
+            sealed=sealed,
+            unsealed=self.unsealed,
+            steps=replica.steps if replica else 0,
+            rounds=max(1, height - min(began, default=replica.sealed_at if replica else height)),
+            deposits=dict(deposits.most_common(MAX_DEPOSITORS)),
+        )
 
     async def run(self) -> None:
+        try:
+            await aio.first(self._keep_acting(), self._tasks.failure())
+        finally:
+            await aio.every([self._tasks.close(), self.reducer.close(), self.custody.close()])
+
+    async def _keep_acting(self) -> None:
         while True:
+            if self.held and not self._store.is_whole(self.held) and not await self._mend(self.held):
+                self.held = self._store.best(self.stage)
+            self.publish()
             try:
-                acted = await self._act()
+                await self._perform(actions.next_action(self._state(), self._board.view))
             except OSError as error:
-                if error.errno in _UNREADABLE and await self._drop_damaged():
-                    continue
-                trouble = f"cannot write checkpoints ({error.strerror or error}); free some disk space"
-                if trouble != self.trouble:
-                    log.warning("Stage %d: %s.", self.stage, trouble)
-                self.trouble = trouble
-                self.publish()
-                await asyncio.sleep(5)
-                self.trouble = None
-                continue
-            if not acted:
-                await self._board.changed.wait(1)
+                await self._on_disk_error(error)
 
-    async def _drop_damaged(self) -> bool:
-        """Whether any of our states was damaged. They are then fetched again like any that we lack."""
-        store = self._context.store
-        intact = [await asyncio.to_thread(store.verify, commit) for commit in store.whole(self.stage)]
-        if self.held and not store.is_whole(self.held):
-            self.held = store.best(self.stage)
-        return not all(intact)
-
-    async def _act(self) -> bool:
-        view, me, own = self._board.view, self._board.me, self.contributor
-        mine = self.held.tip if self.held else None
-        if own and self.held and own.commit != self.held and (own.commit or not rules.target(view, self.stage, mine)):
-            await self._adopt(self.held)
-            return True
-        self.publish()
-        if not (self._checkpoints or self._board.local.hosts(self.stage) or rules.backup(view, self.stage) == me):
-            if mine and rules.is_spare(view, self.stage, me, mine):
-                self.held = None
-                self.publish()
-                await asyncio.to_thread(self._context.store.forget, self.stage)
-                return True
+    async def _mend(self, commit: Commit) -> bool:
+        try:
+            return await self._follower.ensure_intact(commit)
+        except OSError:
             return False
-        if goal := rules.target(view, self.stage, mine):
-            await self._follow(goal)
-            return True
-        if own and self.held and self._is_my_turn(self.held.tip):
-            await self._lead(own, self.held)
-            return True
-        if self.held and (first := view.best[0]) and rules.is_carried_along(view, self.stage, self.held.tip):
-            # Every holder writes the same bytes, so this needs no leader.
-            unchanged = child(self.held, first.anchor, self.held.header.state, [], {}, [], {})
-            await asyncio.to_thread(self._context.store.add, unchanged)
-            await self._adopt(unchanged)
-            return True
-        return False
+
+    def _state(self) -> actions.StageState:
+        held, replica = self._tip, self.contributor
+        if (activity := actions.round_activity(self._board.view, self.stage, held)) != self._activity[0]:
+            self._activity = activity, aio.now()
+        return actions.StageState(
+            stage=self.stage,
+            me=self._board.me,
+            held=held,
+            has_replica=replica is not None,
+            settled=replica.commit.tip if replica and replica.commit else None,
+            has_deltas=bool(self.custody.due(self.held)),
+            cannot_write=self.trouble is not None,
+            avoided=self._avoided,
+            quiet_for=aio.now() - self._activity[1],
+            resting=aio.now() < self._resting_until,
+        )
+
+    async def _perform(self, action: actions.Action) -> None:
+        held, replica = self.held, self.contributor
+        match action:
+            case actions.Settle() if held and replica:
+                await replica.settle(held)
+                await self._prune()
+            case actions.Follow(goal):
+                await self._follow(goal)
+            case actions.Lead(anchor) if held:
+                await self._lead(held, anchor)
+            case actions.CarryAlong(anchor) if held:
+                unchanged = child(held, anchor, held.header.state, [], {}, [], {}, {})
+                await asyncio.to_thread(self._store.add, unchanged)
+                await self._adopt(unchanged)
+            case actions.Forget():
+                self.held = self._accounted = None
+                self.publish()
+                self.custody.clear()
+                await asyncio.to_thread(self._store.forget, self.stage)
+            case actions.CheckDisk():
+                await asyncio.sleep(_DISK_CHECK_SECONDS)
+                await asyncio.to_thread(self._check_disk)
+            case _:
+                await self._board.changed.wait(timing.CHECK_SECONDS)
+
+    async def _on_disk_error(self, error: OSError) -> None:
+        if error.errno in UNREADABLE:
+            intact = [await asyncio.to_thread(self._store.verify, commit) for commit in self._store.whole(self.stage)]
+            if not all(intact):
+                return  # they are mended, or fetched again like any that we lack
+        remedy = "free some disk space" if error.errno in _FULL else "check the folder, its rights and the disk"
+        trouble = f"cannot write checkpoints ({error.strerror or error}); {remedy}"
+        if trouble != self.trouble:
+            log.warning("Stage %d: %s.", self.stage, trouble)
+        self.trouble = trouble
+        self.publish()
+
+    def _check_disk(self) -> None:
+        blobs = self._store.blobs
+        blobs.remove(blobs.write([b"Is there room?"]).digest)
+        if shutil.disk_usage(blobs.folder).free < 2 * state_sizes(self._board.run.model.stages[self.stage].size)[1]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        self.trouble = None
 
     async def _follow(self, goal: Tip) -> None:
         async def reached(commit: Commit) -> None:
             if self.held is None or commit.tip.rank > self.held.tip.rank:
-                await self._adopt(commit, settle=commit.hash == goal.hash)
+                await self._adopt(commit)
 
         try:
             await self._follower.approach(goal, reached)
         except (Unavailable, BadData) as error:
             log.debug("stage %d: %s", self.stage, error)
             await asyncio.sleep(1)
-            if rules.target(self._board.view, self.stage, self.held.tip if self.held else None) == goal:
-                self._failures = self._failures + 1 if goal.hash == self._failing else 1
-                self._failing = goal.hash
-                if isinstance(error, BadData) or self._failures >= 5:
+            if rules.target(self._board.view, self.stage, self._tip) == goal:
+                self._failures[goal.hash] += 1
+                if isinstance(error, BadData) or self._failures[goal.hash] >= _FAILED_FETCHES:
                     self._board.pass_over(goal.hash)
-        if self.held and not self._context.store.is_whole(self.held):
-            self.held = self._context.store.best(self.stage)
 
-    async def _adopt(self, commit: Commit, settle: bool = True) -> None:
-        self.held = commit
-        own = self.contributor
-        if own and (settle or (own.commit and commit.header.parent == own.commit.hash)):
-            discarded = await own.settle(commit)
-            if discarded and commit.tip.round:
-                self.discarded += discarded
-                log.info("Stage %d: round %d left out %d of our tokens.", self.stage, commit.tip.round, discarded)
+    async def _lead(self, parent: Commit, anchor: Anchor | None) -> None:
+        self._leader = Leader(self._context, parent, self.offer, self.reducer)
         self.publish()
-        in_use = self._context.transfer.in_use() | ({own.commit.header.state.digest} if own and own.commit else set())
-        await asyncio.to_thread(self._context.store.prune, self.stage, self._checkpoints, in_use)
-
-    def _is_my_turn(self, mine: Tip) -> bool:
-        view = self._board.view
-        delay = rules.close_after(view, self.stage, mine)
-        if delay is None:
-            self._due = None
-            return False
-        if self._due is None or self._due[0] != mine.hash:
-            self._due = mine.hash, aio.now()
-        group = rules.group(view, self.stage, mine, rules.offenders(self._context.store.ancestry(self.held)))
-        if self._board.me not in group:
-            return False
-        at_work = any(h.leading and h.tip.hash == mine.hash for h in view.holdings[self.stage].values())
-        size = self._board.run.model.stages[self.stage].size
-        patience = _TURN_SECONDS * group.index(self._board.me) + (seconds_to_move(4 * size) if at_work else 0)
-        return aio.now() - self._due[1] >= delay + patience
-
-    async def _lead(self, own: Contributor, parent: Commit) -> None:
-        view = self._board.view
-        anchor = view.best[0].anchor if self.stage and view.best[0] else None
+        try:
+            if commit := await self._leader.lead(anchor):
+                await asyncio.to_thread(self._store.add, commit)
+        finally:
+            self._leader = None
+        if commit is None:
+            # Ever longer, until everyone else in line has had a turn.
+            self._failures[parent.hash] += 1
+            turns = 1 + len(self._board.view.holdings[self.stage])
+            self._resting_until = aio.now() + min(
+                2 ** min(self._failures[parent.hash], 16) / 4, turns * timing.TURN_SECONDS
+            )
+            return
         if anchor and not anchor.is_near(parent.tip.anchor) and (lost := anchor.tokens - parent.tip.anchor.tokens) > 0:
-            self.discarded += lost
+            self._discarded += lost
             log.warning(
                 "Stage %d goes on from round %d, the newest copy that anyone holds. Its %s tokens since are lost.",
                 *(self.stage, parent.tip.round, f"{lost:,}"),
             )
-        self._leading = True
+        await self._adopt(commit)
+
+    async def _adopt(self, commit: Commit) -> None:
+        self.held, before = commit, self._accounted
+        if before is None or commit.tip.rank > before.tip.rank:
+            lost = self.custody.accounted_for(before) - self.custody.accounted_for(commit) if before else 0
+            if lost > 0:
+                self._discarded += lost
+                log.info("Stage %d: round %d left out %d of our tokens.", self.stage, commit.tip.round, lost)
+            self._accounted = commit
+            self.custody.tidy(commit)
+        self.reducer.committed(commit)
+        self._avoided = frozenset(rules.offenders(self._store.ancestry(commit)))
+        self._failures.clear()
+        self._resting_until = 0
         self.publish()
+        await self._prune()
+
+    async def _prune(self) -> None:
+        needed = [*self.reducer.slices(), *(self.contributor.base if self.contributor else [])]
+        in_use = self._context.transfer.in_use() | self.custody.incoming() | {blob.digest for blob in needed}
+        await asyncio.to_thread(self._store.prune, self.stage, self._checkpoints, in_use)
+
+    async def seal(self, merged: int = 0) -> None:
+        """Seal the replica's work. That goes on if the caller gives up waiting."""
+        if self._sealing is None or self._sealing.done():
+            self._sealing = self._tasks.spawn(self._seal(merged))
+        await asyncio.wait([self._sealing])
+
+    async def _seal(self, merged: int) -> None:
         try:
-            commit = await Leader(self._context, own, parent).lead(rules.group(view, self.stage, parent.tip), anchor)
-            if commit:
-                await asyncio.to_thread(self._context.store.add, commit)
-                await self._adopt(commit)
-        finally:
-            self._leading = False
+            if self.contributor and self.held:
+                await self.contributor.seal(self.custody.next_serial(self.held, merged))
+        except OSError as error:
+            await self._on_disk_error(error)
         self.publish()
-        if commit is None:
-            if not rules.target(self._board.view, self.stage, parent.tip):
-                await own.start_again()
-            await asyncio.sleep(0.5)
 
-    async def at(self, parent: str) -> Contributor:
-        """Our contributor, once it is on this commit. The leader may have got there a moment before us."""
-        deadline = aio.now() + _CATCH_UP_SECONDS
-        while (own := self.contributor) and own.commit and aio.now() < deadline:
-            if own.commit.hash == parent:
-                return own
-            if any(commit.hash == parent for commit in self._context.store.ancestry(own.commit)):
-                break
-            await self._board.changed.wait(1)
-        raise Refused("it has no replica at that commit")
+    async def offer(self, request: OfferRequest) -> Deltas:
+        """One delta a round: while an older one waits, new work stays in the replica, unless no round may follow."""
+        if self.held is None or self.trouble:
+            raise Refused("it has nothing to offer")
+        self._offered_on = self.held
+        waiting = sum(delta.serial > request.merged for delta in self.custody.own(self.held))
+        if self.contributor and waiting < (MAX_DELTAS if request.closing else 1):
+            await self.seal(request.merged)
+        if (held := self.held) is None:
+            raise Refused("it has nothing to offer")
+        before = self.custody.own(held)
+        offer = await self.custody.offer(held)
+        self._discarded += sum(delta.tokens for delta in before if delta not in offer.deltas and held == self.held)
+        return offer
 
+    async def accept(self, sender: str, request: Deltas) -> Receipt:
+        if self.held is None or self.trouble or self._board.local.leaving:
+            raise Refused("it takes no deposits now")
+        receipt = await self.custody.accept(sender, request.deltas, self.held)
+        self.publish()
+        return receipt
 
-class StageSyncs(list[StageSync]):
-    """A sync for each stage, and the calls that reach them."""
+    def deliver(self) -> None:
+        """Start whatever gets our deltas nearer to a commit, unless something of the kind is under way."""
+        if self._leader:
+            self.publish()
+        if self.held is None or self.trouble or (self._delivering and not self._delivering.done()):
+            return
+        match actions.next_delivery(self._delivery_state(self.held), self._board.view):
+            case actions.Seal():
+                self._delivering = self._tasks.spawn(self.seal())
+            case actions.Deposit(custodian):
+                self._delivering = self._tasks.spawn(self._deposit(custodian, self.held))
 
-    def __init__(self, context: Context, checkpoints: int) -> None:
-        super().__init__(StageSync(context, stage, checkpoints) for stage in range(context.store.stages))
-        self._store = context.store
-        context.calls.serve(OFFER, self._on_offer)
-        context.calls.serve(REDUCE, self._on_reduce)
-        context.calls.serve(HISTORY, self._on_history)
+    async def _deposit(self, custodian: str, held: Commit) -> None:
+        # All of an author's deltas go to one custodian, since a later one must not be merged without an earlier.
+        authors = {delta.author for delta in self.custody.undelivered(held)}
+        await self.custody.deposit(custodian, [delta for delta in self.custody.due(held) if delta.author in authors])
+        self._board.changed.notify()
 
-    async def run(self) -> None:
-        await aio.every(sync.run() for sync in self)
-
-    async def _contributor(self, stage: int, parent: str) -> Contributor:
-        if stage >= len(self):
-            raise Refused("no such stage")
-        return await self[stage].at(parent)
-
-    async def _on_offer(self, caller: Caller, request: OfferRequest) -> Offer:
-        return await (await self._contributor(request.stage, request.parent)).offer(request.parent)
-
-    async def _on_reduce(self, caller: Caller, plan: Plan) -> Reduced:
-        return await (await self._contributor(plan.stage, plan.parent)).reduce(plan)
-
-    async def _on_history(self, caller: Caller, request: HistoryRequest) -> History:
-        return tell_history(self._store, request)
+    def _delivery_state(self, held: Commit) -> actions.DeliveryState:
+        me, height, replica = self._board.me, held.header.height, self.contributor
+        undelivered = self.custody.undelivered(held)
+        return actions.DeliveryState(
+            stage=self.stage,
+            me=me,
+            unsealed=self.unsealed,
+            has_own_due=bool(self.custody.own(held)),
+            has_trained_a_round=bool(
+                replica and replica.commit and replica.sealed_at < replica.commit.header.height - 1
+            ),
+            undelivered=len(undelivered),
+            rounds_missed=max((height - delta.height for delta in undelivered if delta.author == me), default=0),
+            in_outer_step=bool(undelivered) and self.in_outer_step,
+            refusals=self.custody.refusals,
+        )

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
@@ -11,6 +12,7 @@ from swarm_node.aio import Pace, now
 from swarm_node.errors import BadData
 from swarm_node.net.address import is_relayed
 from swarm_node.net.libp2p import Stream
+from swarm_node.net.payload import Sender, receive
 from swarm_node.net.wire import VERSION, Envelope, Message, frame_head, parse, read_head
 from swarm_node.text import printable, short
 
@@ -18,7 +20,6 @@ log = logging.getLogger(__name__)
 
 MAX_STREAMS = 160  # from one peer: twice the most microbatches in flight, and some for everything else
 _IDLE_SECONDS = 60
-_TRANSFER_SECONDS = 600
 
 Q = TypeVar("Q", bound=Message)
 R = TypeVar("R", bound=Message)
@@ -45,6 +46,7 @@ class Method(Generic[Q, R]):
     reply: type[R]
     traffic: Traffic = "control"
     rate: float = 50  # calls a second on one stream; more are delayed
+    bulk: bool = False  # its deadline starts again whenever bytes of a bulk reply come from that peer
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,9 @@ class Rpc:
         self.bytes_sent: Counter[str] = Counter(pipeline=0, averaging=0, transfer=0, control=0)
         self.bytes_received = 0
         self._dial = dial
-        self._upload = Pace(upload_rate) if upload_rate else None
+        self._sender = Sender(upload_rate)
+        self._heard: dict[str, float] = {}
+        self._bulk_deadlines: dict[str, dict[asyncio.Timeout, float]] = defaultdict(dict)
         self._handlers: dict[str, tuple[Method[Any, Any], Callable[[Caller, Any], Awaitable[Any]], int]] = {}
         self._idle: dict[str, list[_Line]] = defaultdict(list)
         self._calling: dict[str, set[_Line]] = defaultdict(set)
@@ -98,7 +102,7 @@ class Rpc:
     async def call(self, peer: str, method: Method[Q, R], request: Q, seconds: float, max_payload: int = 0) -> R:
         """The peer's reply, or `CallFailed`. The peer may have handled a failed call, and rarely handles one twice."""
         try:
-            async with asyncio.timeout(seconds):
+            async with self._deadline(peer, seconds, method.bulk):
                 drops = self._drops[peer]
                 if line := self._take_idle(peer):
                     try:
@@ -112,9 +116,35 @@ class Rpc:
             cause = f"no answer in {seconds:.0f} s" if isinstance(error, TimeoutError) else printable(str(error), 300)
             raise CallFailed(f"{short(peer)}: {cause or 'the connection closed'}") from error
 
+    @asynccontextmanager
+    async def _deadline(self, peer: str, seconds: float, bulk: bool) -> AsyncIterator[None]:
+        async with asyncio.timeout(seconds) as timeout:
+            if bulk:
+                self._bulk_deadlines[peer][timeout] = seconds
+            try:
+                yield
+            finally:
+                self._bulk_deadlines[peer].pop(timeout, None)
+
+    def _on_frame(self, peer: str, bulk: bool) -> None:
+        self._heard[peer] = now()
+        for timeout, seconds in self._bulk_deadlines[peer].items() if bulk else ():
+            if not timeout.expired():
+                timeout.reschedule(now() + seconds)
+
+    def sent_data_since(self, peer: str, when: float) -> bool:
+        return self._heard.get(peer, when) > when
+
+    @property
+    def uplink(self) -> float:
+        """In bytes a second, or 0 while that is not known."""
+        return self._sender.gauge.rate
+
     def drop(self, peer: str) -> None:
         """Fail every call to a peer now, without waiting for their deadlines."""
         self._drops[peer] += 1
+        self._sender.forget(peer)
+        self._heard.pop(peer, None)
         self._close_idle(peer)
         for line in self._calling.get(peer, ()):
             line.stream.abort()
@@ -142,7 +172,7 @@ class Rpc:
 
     async def _exchange(self, line: _Line, method: Method[Q, R], request: Q, max_payload: int) -> R:
         peer = line.stream.peer
-        fresh = not line.used
+        fresh, started = not line.used, now()
         self._calling[peer].add(line)
         try:
             await self._send(line, method.traffic, request, method=method.name)
@@ -154,7 +184,9 @@ class Rpc:
                 raise BadData(f"we turned it away: {reason}")
             if size > max_payload:
                 raise BadData(f"a reply of {size} bytes")
-            payload = await line.stream.reader.readexactly(size)
+            if method.traffic == "control":
+                self._sender.saw_round_trip(peer, now() - started)
+            payload = await receive(line.stream, size, lambda: self._on_frame(peer, method.bulk))
         except BaseException:
             line.stream.abort()
             raise
@@ -189,13 +221,8 @@ class Rpc:
         body = message.model_dump(exclude_defaults=True)
         envelope = Envelope(version=VERSION, run=self.gate.run, credential=credential, body=body, **fields)
         head = frame_head(envelope, len(message.payload))
-        if self._upload and traffic != "control":
-            await self._upload.spend(len(head) + len(message.payload))
-        if line.stream.writer.is_closing():
-            raise ConnectionResetError
+        await self._sender.send(line.stream, traffic, head, message.payload)
         self.bytes_sent[traffic] += len(head) + len(message.payload)
-        line.stream.writer.writelines((head, message.payload))
-        await line.stream.writer.drain()
 
     async def accept(self, stream: Stream) -> None:
         line, lines = _Line(stream), self._serving[stream.peer]
@@ -237,13 +264,11 @@ class Rpc:
         if size > max_payload:
             raise BadData(f"a request of {size} bytes is over the limit of {max_payload}")
         await line.paces.setdefault(method.name, Pace(method.rate)).spend()
-        async with asyncio.timeout(_TRANSFER_SECONDS):
-            payload = await stream.reader.readexactly(size)
+        payload = await receive(stream, size, lambda: self._on_frame(stream.peer, bulk=False))
         self.bytes_received += size
         request = parse(method.request, {**envelope.body, "payload": payload})
         try:
             reply, error = await handler(Caller(stream.peer, stream.address), request), None
         except (CallFailed, BadData, OSError) as refusal:
             reply, error = Message(), str(refusal)[:1000]
-        async with asyncio.timeout(_TRANSFER_SECONDS):
-            await self._send(line, method.traffic, reply, error=error)
+        await self._send(line, method.traffic, reply, error=error)

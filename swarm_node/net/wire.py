@@ -1,4 +1,4 @@
-"""Frames on a stream: two lengths, a msgpack header, and raw bytes."""
+"""Messages on a stream: two lengths, a msgpack header, and raw bytes. A large payload goes in frames."""
 
 import asyncio
 import struct
@@ -9,10 +9,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from swarm_node.errors import BadData
 
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 256 * 1024
 _UNCHECKED_BYTES = 2048
 _LENGTHS = struct.Struct("<II")
+FRAME_LENGTH = struct.Struct("<I")
+ACKNOWLEDGEMENT = bytes(4)  # of a frame; no message starts like this
 
 PeerId = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 
-from swarm_node import aio
-from swarm_node.diloco.sync import StageSync
+from swarm_node import aio, timing
 from swarm_node.file_cache import FileCache
 from swarm_node.model.load import needed_files
 from swarm_node.node.capacity import Capacity
@@ -137,24 +136,10 @@ class Hosting:
             await self.save_optimizers()
             await asyncio.sleep(max(_SAVE_SECONDS, (aio.now() - started) / _SAVE_SHARE))
 
-    async def hand_over(self, seconds: float, destination: tuple[int, int] | None = None) -> None:
-        """Take no more work, have ours committed, and wait until somebody else holds it."""
-        self._board.local.leave(destination)
-        owed = {sync.stage: sync.held.hash for sync in self._syncs if sync.held and sync.pending}
-
-        def is_done(sync: StageSync) -> bool:
-            view, held = self._board.view, sync.held
-            if held is None:
-                return True
-            if owed.get(sync.stage) == held.hash and (any(view.pending.values()) or not view.aligned):
-                return False
-            staying = [beat for beat in view.beats.values() if not beat.leaving]
-            tips = [beat.holdings[sync.stage].tip for beat in staying if sync.stage in beat.holdings]
-            return not staying or any(tip.rank >= held.tip.rank for tip in tips)
-
-        deadline = aio.now() + seconds
-        while aio.now() < deadline and not all(map(is_done, self._syncs)):
-            await self._board.changed.wait(0.2)
+    async def drain(self) -> None:
+        """Returns once the microbatches under way have ended. A peer that is leaving gets no new ones."""
+        while self.worker and self.worker.in_flight:
+            await self.worker.freed.wait(timing.CHECK_SECONDS)
 
     def worked(self) -> None:
         for sync in self._syncs:
@@ -166,8 +151,8 @@ class Hosting:
     def ran_out_of_memory(self) -> None:
         """Fewer in flight, then recomputation, then one at a time; after that the span has to shrink."""
         worker = self.worker
-        if not (worker and self._engine) or aio.now() - self._shrunk_at < 1:  # those in flight fail together
-            return
+        if not (worker and self._engine) or aio.now() - self._shrunk_at < 1 + (worker.service or 0):
+            return  # those in flight fail together
         self._shrunk_at = aio.now()
         if min(worker.capacity, worker.in_flight) > 2 and not worker.ends_model:
             worker.capacity = max(2, min(worker.capacity, worker.in_flight) // 2)

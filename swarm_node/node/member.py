@@ -13,9 +13,9 @@ from typing import Any
 
 import psutil
 
-from swarm_node import aio
+from swarm_node import aio, timing
 from swarm_node.diloco.context import Context
-from swarm_node.diloco.sync import StageSyncs
+from swarm_node.diloco.stages import StageSyncs
 from swarm_node.errors import BadData, UserError
 from swarm_node.net.access import Charter
 from swarm_node.net.address import JoinAddress
@@ -30,6 +30,7 @@ from swarm_node.settings import NodeSettings
 from swarm_node.store.blob_store import BlobStore
 from swarm_node.store.commits import CommitStore
 from swarm_node.store.files import write_atomically
+from swarm_node.text import printable
 from swarm_node.transfer import Transfer
 
 log = logging.getLogger(__name__)
@@ -71,14 +72,16 @@ class Member:
         name = name.encode(errors="replace").decode()[:100]
         self.board = Board(self.run, node.identity.id, name, seed, node.access.orders)
         self.roster = Roster(self.board, node.network, node.access, self.tasks)
-        self.transfer = Transfer(self.rpc, [store.blobs, self.files])
+        self.transfer = Transfer(self.rpc, [store.blobs, self.files], lambda peer: peer in self.board.view.beats)
         keep = self.run.config.checkpoints.keep if seed else 0
-        self.syncs = StageSyncs(Context(self.board, self.rpc, store, self.transfer), keep)
+        self.context = Context(self.board, self.rpc, store, self.transfer)
+        self.syncs = StageSyncs(self.context, keep)
         self.presence = Presence(node, self.roster)
         self._entries: dict[str, list[str]] = {}
         self._stats = logging.handlers.RotatingFileHandler(node.folder.stats, maxBytes=_STATS_BYTES, backupCount=1)
         self._stats.handleError = lambda record: None  # type: ignore[method-assign]
         self._saved_orders = b""
+        self._standstill: tuple[str | None, float, bool] = None, 0, False
         self.rpc.serve(JOIN, self._on_join)
         self.rpc.serve(STATUS, self._on_status)
         self.rpc.serve(KEPT, self._on_kept)
@@ -144,13 +147,17 @@ class Member:
         rounds = [checkpoint[0].tip.round for checkpoint in self.store.checkpoints()]
         status = describe(view, self.charter.id, str(self.address), recent, self.names, rounds)
         status.warnings = self.warnings
-        if status.state == "finished" and self.board.local.seed and not self.board.local.finished:
-            status.state = "training"  # an export that followed now would miss the last round
+        seeds = [self.board.local] if self.board.local.seed else [beat for beat in view.beats.values() if beat.seed]
+        if status.state == "finished" and not any(seed.finished for seed in seeds):
+            status.state = "waiting"  # an export that followed now would miss the last round
+            status.reason = "a seed is fetching the last round" if seeds else "no seed is there to take the last round"
         return status
 
     def record(self, status: Status, **fields: Any) -> None:
         """Write status.json, which also shows that we are alive, and a line of stats.jsonl."""
         process = psutil.Process()
+        self.board.local.set_uplink(self.rpc.uplink)
+        self._log_standstill()
         line = {
             "format": 1,
             "time": time.time(),
@@ -160,12 +167,22 @@ class Member:
             "cpu_seconds": time.process_time(),
             "memory": process.memory_info().rss,
             "bytes_sent": self.rpc.bytes_sent,
+            "stalled": self.board.local.stalled,
             **fields,
         }
         self._stats.emit(logging.makeLogRecord({"msg": json.dumps(line)}))
         with contextlib.suppress(OSError):
             write_atomically(self.node.folder.status, status.model_dump_json().encode(), durable=False)
         self.sync_orders()
+
+    def _log_standstill(self) -> None:
+        """Once for each cause that lasts."""
+        cause, since, logged = self._standstill
+        if (now := self.board.view.standstill) != cause:
+            self._standstill = now, aio.now(), False
+        elif cause and not logged and aio.now() - since > timing.SILENCE_SECONDS:
+            self._standstill = cause, since, True
+            log.warning("The run is waiting: %s.", printable(cause))
 
     def check_welcome(self) -> None:
         if self.roster.refusal and len(self.board.view.beats) == 1:

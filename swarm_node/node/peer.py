@@ -8,13 +8,16 @@ from collections.abc import Callable
 
 import torch
 
-from swarm_node import aio, placement
+from swarm_node import aio, placement, timing
+from swarm_node.diloco.leaving import HandOver
 from swarm_node.diloco.sync import StageSync
 from swarm_node.errors import UserError
 from swarm_node.file_cache import FileCache
 from swarm_node.model.device import choose_devices, device_name, limit_memory, measure_speed
+from swarm_node.model.nf4 import require_bitsandbytes
 from swarm_node.net.rpc import Caller
 from swarm_node.node.capacity import Capacity
+from swarm_node.node.farewell import farewell
 from swarm_node.node.hosting import Hosting
 from swarm_node.node.joining import open_node, read_address
 from swarm_node.node.member import Member, find_run
@@ -28,6 +31,7 @@ from swarm_node.pipeline.reader import reading_order
 from swarm_node.pipeline.worker import BUSY
 from swarm_node.replica.compute import Compute, OutOfMemory
 from swarm_node.settings import NodeSettings, Resources
+from swarm_node.stop import Stop
 from swarm_node.store.folder import Folder
 from swarm_node.text import printable
 from swarm_node.transfer import Unavailable
@@ -36,14 +40,18 @@ log = logging.getLogger(__name__)
 
 Watcher = Callable[[Status, str], None]
 
-_HAND_OVER_SECONDS = 6
-_LAST_CHECKPOINT_SECONDS = 20  # to wait for a seed that is not there
-_SEED_DOWNLOAD_SECONDS = 3600
+_CATCH_UP_SECONDS = 6  # at the end, for a copy of the last round that nobody depends on
 _MODEL_SHARE_OF_PEAK = 0.5  # a first guess, until microbatches have been timed
 
 
-async def run_peer(settings: NodeSettings, resources: Resources, stop: asyncio.Event, watch: Watcher) -> None:
-    """Returns when the run is finished, or soon after `stop` is set."""
+async def run_peer(
+    settings: NodeSettings,
+    resources: Resources,
+    stop: Stop,
+    watch: Watcher,
+    handing_over: Callable[[int, int], None] = lambda sent, total: None,
+) -> None:
+    """Returns when the run is finished, or within the time that `stop` gives."""
     if resources.threads:
         torch.set_num_threads(resources.threads)
     devices, folder = choose_devices(resources.device), Folder(settings.folder)
@@ -58,13 +66,15 @@ async def run_peer(settings: NodeSettings, resources: Resources, stop: asyncio.E
             stack.enter_context(folder.locked())
             node = await stack.enter_async_context(open_node(settings, folder))
             charter, entries = await find_run(node, settings)
+            if (lora := charter.run.config.model.lora) and lora.base == "nf4":
+                require_bitsandbytes()
             capacity = Capacity(charter.run, resources, devices, folder.path)
             member = await stack.enter_async_context(Member.enter(node, charter, entries, settings.name, seed=False))
             log.info("Joined %s with %s.", printable(charter.run.config.name), device_name(*devices))
             return Peer(member, capacity, watch)
 
         if peer := await aio.unless(stop, enter()):
-            await peer.run(stop)
+            await peer.run(stop, handing_over)
 
 
 class Peer:
@@ -79,11 +89,13 @@ class Peer:
         self._cache = FileCache(member.board, member.transfer, member.files)
         self._meter = Meter()
         self._hosting: Hosting | None = None
+        self._hand_over = HandOver(member.context, member.syncs)
+        self._quitting = False
         self._reporter = Reporter(member, self._compute, self._meter, device_name(*capacity.devices))
         member.rpc.serve(MICROBATCH, self._on_microbatch, Payloads(member.run).request_bytes)
 
-    async def run(self, stop: asyncio.Event) -> None:
-        tasks = self._member.tasks
+    async def run(self, stop: Stop, handing_over: Callable[[int, int], None]) -> None:
+        tasks, stop.farewell = self._member.tasks, self._farewell
         try:
             devices = self._capacity.devices
             peak = await asyncio.to_thread(measure_speed, devices[0], self._capacity.precision)
@@ -92,13 +104,11 @@ class Peer:
             tasks.spawn(self._keep_stocked())
             hosting = tasks.spawn(self._keep_hosting())
             await aio.first(tasks.failure(), aio.unless(stop, self._see_the_end()))
-            if self._hosting and not self._reporter.finished:
-                log.info("Handing over.")
-                await aio.at_most(
-                    _HAND_OVER_SECONDS + 1,
-                    aio.every([self._hosting.hand_over(_HAND_OVER_SECONDS), self._hosting.save_optimizers()]),
-                )
+            if not self._reporter.finished:
+                await aio.first(self._leave(stop, handing_over), stop.out_of_time(), tasks.failure())
             self._report()
+            last_line = self._farewell()  # now, since closing a replica forgets what it had not sealed
+            stop.farewell = lambda: last_line
             await aio.cancel([hosting])
         finally:
             self._compute.stop()
@@ -107,28 +117,49 @@ class Peer:
         worker = self._hosting.worker if self._hosting else None
         return await worker.serve(caller, request) if worker else BUSY
 
+    def _farewell(self) -> str:
+        accepted, folder = self._board.local.report.accepted, self._member.node.folder.path
+        return farewell(
+            self._meter.tokens, accepted, self._hand_over.remainder(), folder, bool(self._reporter.finished)
+        )
+
+    async def _leave(self, stop: Stop, handing_over: Callable[[int, int], None]) -> None:
+        log.info("Handing over.")
+        self._quitting = True
+        self._board.local.leave()
+        if hosting := self._hosting:
+            await aio.at_most(min(stop.seconds_left / 3, self._board.view.limits.progress), hosting.drain())
+        await self._hand_over.seal()
+        served, total = self._member.transfer.bytes_served, self._hand_over.remainder().bytes
+
+        async def show_progress(before: int) -> None:
+            while True:
+                handing_over(min(served.total() - before, total), total)
+                await asyncio.sleep(0.25)
+
+        work = aio.every([self._hand_over.run(), *([hosting.save_optimizers()] if hosting else [])])
+        await aio.first(work, show_progress(served.total()))
+
     async def _see_the_end(self) -> None:
         """Returns once a seed holds the last checkpoint, or none has come for it."""
-        board = self._board
-
-        def is_safe() -> bool:
-            return any(beat.finished for beat in board.view.beats.values() if beat.seed)
-
+        board, served = self._board, self._member.transfer.bytes_served
         while not board.view.finished:  # from the commits themselves: any peer could say that it is a seed
-            await board.changed.wait(1)
-        self._reporter.finished = self._member.status().model_copy(update={"state": "finished", "reason": None})
-        started = last_seed = aio.now()
-        while not is_safe():
-            if any(beat.seed for beat in board.view.beats.values()):
-                last_seed = aio.now()
-            if aio.now() > min(last_seed + _LAST_CHECKPOINT_SECONDS, started + _SEED_DOWNLOAD_SECONDS):
+            await board.changed.wait(timing.CHECK_SECONDS)
+        activity: object = None
+        since = aio.now()
+        while not any(beat.finished for beat in board.view.beats.values() if beat.seed):
+            seeds = {peer: (beat.holdings, served[peer]) for peer, beat in board.view.beats.items() if beat.seed}
+            if seeds != activity:
+                activity, since = seeds, aio.now()
+            limits, whole = board.view.limits, (0, len(board.view.stages))
+            if aio.now() - since > limits.absent_seed(whole) + bool(seeds) * limits.progress:
                 log.warning("No seed took the last checkpoint. Keep %s: it holds part.", self._member.node.folder.path)
                 break
-            await board.changed.wait(1)
-        deadline = aio.now() + _HAND_OVER_SECONDS
+            await board.changed.wait(timing.CHECK_SECONDS)
+        self._reporter.finished = self._member.status().model_copy(update={"state": "finished", "reason": None})
+        deadline = aio.now() + _CATCH_UP_SECONDS
         while aio.now() < deadline and any(self._is_behind(sync) for sync in self._member.syncs):
             await board.changed.wait(0.2)
-        log.info("The run is finished. Thank you for the %s tokens.", f"{self._meter.tokens:,}")
 
     def _is_behind(self, sync: StageSync) -> bool:
         best = self._board.view.best[sync.stage]
@@ -137,7 +168,9 @@ class Peer:
     async def _keep_hosting(self) -> None:
         span = self._capacity.pinned or self._member.node.folder.memo().span
         while True:
-            span = await self._placer.take(span)
+            span = await self._placer.choose(span)
+            await self._stay_if_quitting()
+            self._placer.announce(span)
             with contextlib.suppress(OSError):
                 self._member.node.folder.remember(span=span)
             bounds = self._member.run.boundaries
@@ -158,8 +191,16 @@ class Peer:
 
     async def _move_when_needed(self, hosting: Hosting) -> placement.Span:
         destination = await self._placer.next_move()
-        await hosting.hand_over(_HAND_OVER_SECONDS, destination)
+        await self._stay_if_quitting()
+        self._board.local.leave(destination)
+        await hosting.drain()
+        await self._hand_over.seal()  # the deltas are then offered from wherever we are
         return destination
+
+    async def _stay_if_quitting(self) -> None:
+        """Taking a span would call the leaving off."""
+        if self._quitting:
+            await asyncio.Future()
 
     async def _keep_stocked(self) -> None:
         """The first stage's backup stocks data too, since it is the likeliest to take that stage over."""
@@ -182,6 +223,8 @@ class Peer:
 
     async def _keep_reporting(self) -> None:
         while True:
+            if self._compute.failure:
+                raise self._compute.failure
             self._report()
             self._member.check_welcome()
             await asyncio.sleep(1)

@@ -11,8 +11,6 @@ from swarm_node.roster.board import Board
 log = logging.getLogger(__name__)
 
 _SETTLE_SECONDS = 1.5  # for peers that start together to hear of each other
-_GAP_SECONDS = 3  # that a stage must be uncovered before a peer moves to it
-_IMBALANCE_SECONDS = 20
 _RETRY_MEMORY_SECONDS = 60
 
 
@@ -22,12 +20,13 @@ class Placer:
         self._capacity = capacity
         self._costs = [stage.cost for stage in board.run.model.stages]
 
-    async def take(self, wanted: placement.Span | None) -> placement.Span:
-        """Announce that we host this span, or the one that the swarm needs if this one does not fit."""
-        if wanted is None or wanted not in placement.Volunteer(1, self._capacity.reach()).choices():
-            wanted = await self._choose_span()
-        self._board.local.host(wanted, self._capacity.reach(), bool(self._capacity.pinned))
-        return wanted
+    async def choose(self, wanted: placement.Span | None) -> placement.Span:
+        """This span, or the one that the swarm needs if this one does not fit."""
+        fits = wanted in placement.Volunteer(1, self._capacity.reach()).choices()
+        return wanted if wanted and fits else await self._choose_span()
+
+    def announce(self, span: placement.Span) -> None:
+        self._board.local.host(span, self._capacity.reach(), bool(self._capacity.pinned))
 
     async def _choose_span(self) -> placement.Span:
         while True:
@@ -51,5 +50,5 @@ class Placer:
                 since = aio.now()
                 continue
             has_gap = min(placement.throughputs(self._costs, peers)) == 0
-            if aio.now() - since >= (_GAP_SECONDS if has_gap else _IMBALANCE_SECONDS):
+            if aio.now() - since >= view.limits.before_moving(move[1], has_gap):
                 return move[1]

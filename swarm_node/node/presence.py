@@ -9,7 +9,7 @@ from swarm_node import aio
 from swarm_node.net.address import is_relayed
 from swarm_node.net.directory import RECORD_SECONDS, Directory
 from swarm_node.net.rpc import CallFailed
-from swarm_node.node.joining import Node
+from swarm_node.node.joining import Node, why_unanswered
 from swarm_node.roster.roster import Roster
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ class Presence:
         self._reachable: bool | None = True if self._board.local.seed else None
         self._reserved: dict[str, int] = {}
         self._daemon: object = None
+        self._told_of_replacement = False
 
     def _relays(self) -> dict[str, int]:
         beats = self._board.view.beats
@@ -43,10 +44,9 @@ class Presence:
                     await self._learn(helper)
                     break
         if self._reachable is False:
-            # The daemon does not go back to a relay that it has lost, so once all are lost it starts afresh.
             relays = self._relays()
             self._reserved = {peer: boot for peer, boot in self._reserved.items() if relays.get(peer) == boot}
-            if relays and not self._reserved:
+            if relays and self._network.needs_relays(self._reserved):
                 await self._network.use_relays(list(relays))
                 self._reserved = {peer: relays[peer] for peer in self._network.relays}
         self.announce()
@@ -75,8 +75,18 @@ class Presence:
             await asyncio.sleep(1)
             await self.adapt()
             others = [peer for peer in self._board.view.beats if peer != self._board.me]
+            if not others:
+                self._tell_of_replacement()
             relayed = self._reachable is False and not all(map(self._network.rpc.is_direct, others))
             self._board.local.set_relayed(relayed)
+
+    def _tell_of_replacement(self) -> None:
+        """A node that resumes asks nobody for the run, so it would otherwise wait in silence."""
+        network, charter = self._network, self._node.access.charter
+        if charter and charter.organiser in network.replaced and not self._told_of_replacement:
+            self._told_of_replacement = True
+            entry = {charter.organiser: network.book.get(charter.organiser, [])}
+            log.warning("%s", why_unanswered(entry, network.replaced))
 
     async def _keep_listed(self) -> None:
         pause = 1.0

@@ -1,12 +1,17 @@
 """What a peer says about itself: to the swarm, to its folder and to its volunteer."""
 
+import logging
+
+from swarm_node import timing
 from swarm_node.model.device import memory_in_use
 from swarm_node.node.hosting import Hosting
 from swarm_node.node.member import Member
 from swarm_node.node.status import Status
 from swarm_node.pipeline.meter import Meter
 from swarm_node.replica.compute import Compute
-from swarm_node.roster.heartbeat import Gauges, Report
+from swarm_node.roster.heartbeat import MAX_REASON, Gauges, Report
+
+log = logging.getLogger(__name__)
 
 
 class Reporter:
@@ -48,21 +53,37 @@ class Reporter:
             bytes_received=member.rpc.bytes_received,
             discarded=max(sync.discarded for sync in member.syncs),
             duplicates=meter.duplicates,
-            idle=self._why_idle(hosting)[:300],
+            dropped=meter.dropped,
+            idle=self._why_idle(hosting)[:MAX_REASON],
             gauges=hosting.gauges if hosting else Gauges(),
         )
+        local.set_report(report, meter.witnessed())
         worker = hosting.worker if hosting else None
-        if worker and worker.speed:
-            local.set_speed(worker.speed)
-        stalled = bool(worker and self._compute.seconds_on_job > (30 + 20 * worker.service if worker.service else 600))
-        local.measure(report, meter.witnessed(), stalled)
+        if worker and worker.service:
+            local.set_speed(worker.speed or local.speed, worker.service)
+        stalled = bool(
+            hosting and worker and self._compute.seconds_on_job > self._longest_job(hosting.span, worker.service)
+        )
+        if stalled and not local.stalled:
+            log.warning("The compute thread has hung, so the swarm goes on without this peer. Restart it.")
+        local.set_stalled(stalled)
+
+    def _longest_job(self, span: tuple[int, int], service: float | None) -> float:
+        run, speed = self._member.run, self._board.local.speed
+        stages = run.model.stages[span[0] : span[1]]
+        guess = run.config.microbatch_tokens * sum(stage.cost for stage in stages) / max(speed, 1)
+        return timing.hung_after(service, guess, sum(stage.size for stage in stages))
 
     def _why_idle(self, hosting: Hosting | None) -> str:
-        syncs, view = self._member.syncs, self._board.view
+        syncs, view, local = self._member.syncs, self._board.view, self._board.local
         if self.finished:
             return "the run is finished"
-        if trouble := next((sync.trouble for sync in syncs if sync.trouble), None):
-            return trouble
+        if local.stalled:
+            return "its compute thread has hung; restart it"
+        if local.trouble:
+            return local.trouble
+        if local.leaving:
+            return "handing its work over"
         if hosting is None:
             return "choosing blocks"
         if hosting.worker is None:
@@ -71,4 +92,4 @@ class Reporter:
             return view.obstacle
         if any(syncs[stage].serving is None for stage in range(*hosting.span)):
             return "catching up with the swarm"
-        return "no seed or peer has the training data" if hosting.reader.starved else ""
+        return local.blocked or view.standstill or ""

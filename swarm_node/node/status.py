@@ -44,6 +44,7 @@ class PeerStatus(BaseModel):
     bytes_received: int
     discarded_tokens: int
     duplicates: int
+    dropped_microbatches: int = 0
     flagged_rounds: int  # among the recent ones
     idle: str | None
 
@@ -76,6 +77,7 @@ class Status(BaseModel):
     contributors: list[Contributor]
     checkpoints: list[int]  # rounds that this node keeps
     warnings: list[str] = []
+    diverged: bool = False
     reconstruction_error: float | None = None
     least_expert_load: float | None = None
     most_expert_load: float | None = None
@@ -83,10 +85,17 @@ class Status(BaseModel):
 
 def volunteers(view: View) -> dict[str, placement.Volunteer]:
     return {
-        peer: placement.Volunteer(beat.speed, beat.reach, beat.destination or beat.span, beat.pinned)
+        peer: placement.Volunteer(
+            beat.speed, beat.reach, beat.destination or beat.span, beat.pinned, _is_serving(view, peer)
+        )
         for peer, beat in view.beats.items()
-        if beat.speed and not beat.stalled and (beat.destination or not beat.leaving)
+        if beat.speed and not beat.is_broken and (beat.destination or not beat.leaving)
     }
+
+
+def _is_serving(view: View, peer: str) -> bool:
+    beat = view.beats[peer]
+    return bool(beat.span and not beat.leaving and all(peer in view.replicas(stage) for stage in range(*beat.span)))
 
 
 def credits(commits: list[Commit]) -> dict[str, int]:
@@ -108,7 +117,7 @@ def describe(
     sources = [beat.report for beat in view.beats.values() if beat.hosts(0)]
     losses = [report.loss for report in sources if report.loss is not None]
     validation = max((r.validation for r in sources if r.validation and r.validation[0] <= view.round), default=None)
-    state = "finished" if view.finished else "waiting" if view.obstacle else "training"
+    state = "finished" if view.finished else "waiting" if view.standstill else "training"
     rate = sum(report.tokens_per_second for report in sources) if state == "training" else 0
     total = run.config.training.total_tokens
     rates = placement.throughputs([stage.cost for stage in run.model.stages], volunteers(view))
@@ -118,7 +127,8 @@ def describe(
         join=join,
         access=run.config.access,
         state=state,
-        reason=view.obstacle if state == "waiting" else None,
+        reason=view.standstill,
+        diverged=view.diverged,
         tokens=view.tokens,
         total_tokens=total,
         round=view.round,
@@ -172,6 +182,7 @@ def _peer(view: View, peer: str, beat: Heartbeat, accepted: dict[str, int], rece
         bytes_received=report.bytes_received,
         discarded_tokens=report.discarded,
         duplicates=report.duplicates,
+        dropped_microbatches=report.dropped,
         flagged_rounds=max(sum(peer in commit.header.flagged for commit in commits) for commits in recent),
         idle=report.idle or None,
     )

@@ -1,6 +1,7 @@
 """Where microbatches start: a host of the first stage draws rows and keeps the pipe full."""
 
 import asyncio
+import logging
 import random
 import time
 from collections import deque
@@ -8,10 +9,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from swarm_node import aio
+from swarm_node import aio, timing
 from swarm_node.data.marks import counted
 from swarm_node.file_cache import FileCache
 from swarm_node.pipeline import layer_drop
+from swarm_node.pipeline.health import FeedHealth
 from swarm_node.pipeline.messages import Microbatch
 from swarm_node.pipeline.meter import Meter
 from swarm_node.pipeline.reader import Reader
@@ -19,6 +21,8 @@ from swarm_node.pipeline.worker import Worker
 from swarm_node.roster.board import Board
 from swarm_node.store.commit import Commit
 from swarm_node.transfer import Unavailable
+
+log = logging.getLogger(__name__)
 
 _VALIDATION_SHARE = 0.03  # of a round's microbatches; having no backward pass, they cost a third of that
 _MAX_VALIDATION_MICROBATCHES = 32
@@ -43,6 +47,7 @@ class Feeder:
         self._config = board.run.config
         self._returned: deque[np.ndarray] = deque()
         self._under_way = 0
+        self._health = FeedHealth(aio.now())
         self._random = random.Random()
 
     async def run(self) -> None:
@@ -54,21 +59,38 @@ class Feeder:
             tasks.spawn(self._reader.keep_supplied())
             tasks.spawn(self._validate())
             tasks.spawn(self._feed(tasks))
+            tasks.spawn(self._keep_explaining())
             await tasks.failure()
         finally:
             await tasks.close()
             self._board.local.set_feeding(False)
+            self._board.local.set_blocked("")
 
-    def _may_start(self) -> bool:
+    def _may_start(self, commit: Commit) -> bool:
         view = self._board.view
         promised = view.tokens + self._under_way * self._config.microbatch_tokens
         wanted = promised < self._config.training.total_tokens and not self._board.local.leaving
-        return wanted and view.obstacle is None and self._under_way < self._worker.window()
+        window = 1 if self._health.diverged else self._worker.window()
+        sound = view.obstacle is None and self._health.may_try(commit.hash, aio.now())
+        return wanted and sound and self._under_way < window
+
+    async def _keep_explaining(self) -> None:
+        """Others may see no obstacle where we do, as when only we cannot reach the next stage."""
+        before = None
+        while True:
+            obstacle, health = self._board.view.obstacle, self._health
+            if obstacle != before:
+                health.start_over()
+            if obstacle or self._reader.starved:
+                health.hold_up(aio.now())
+            self._board.local.set_blocked(health.blockage(obstacle, self._reader.starved, aio.now()), health.diverged)
+            before = obstacle
+            await asyncio.sleep(timing.CHECK_SECONDS / 4)
 
     async def _feed(self, tasks: aio.Tasks) -> None:
         while True:
             self._board.local.set_feeding(self._under_way > 0 or self._board.view.orders.state == "train")
-            if (commit := self._serving()) is None or not self._may_start():
+            if (commit := self._serving()) is None or not self._may_start(commit):
                 await self._board.changed.wait(0.5)
                 continue
             self._reader.follow(commit.header.positions, commit.header.era)
@@ -83,7 +105,13 @@ class Feeder:
         skip = layer_drop.draw(self._board.run, self._random)
         request = Microbatch(stage=0, anchor=commit.tip.anchor, swarm_tokens=tokens, skip=skip)
         try:
-            if (await self._worker.process(request, rows[:, :-1], rows[:, 1:])).status != "done":
+            status = (await self._worker.process(request, rows[:, :-1], rows[:, 1:])).status
+            self._health.record(status, commit.hash, aio.now())
+            if status == "not-finite":
+                self._meter.dropped += 1
+                if self._meter.dropped.bit_count() == 1:
+                    log.warning("Dropped a microbatch whose loss is not finite (%d so far).", self._meter.dropped)
+            elif status != "done":
                 self._returned.append(rows)
                 await asyncio.sleep(0.25)
         finally:

@@ -14,13 +14,14 @@ class Microbatch(Message):
     anchor: Anchor
     swarm_tokens: Count = 0
     train: bool = True
+    seconds_left: Seconds = Field(1e7, description="After which the caller gives up, so further work is wasted.")
     skip: list[Count] = Field([], max_length=256, description="The stages that layer drop has drawn for it.")
 
 
 class Outcome(Message):
-    """Only `done` has a payload; the other two blame nobody."""
+    """Only `done` has a payload; the others blame nobody."""
 
-    status: Literal["done", "busy", "no-route"]
+    status: Literal["done", "busy", "no-route", "not-finite"]
     loss: float = Field(0, ge=0, le=1e6)
     held: Seconds = 0
     latency: Seconds = 0

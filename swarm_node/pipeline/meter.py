@@ -13,6 +13,7 @@ class Meter:
         self.tokens = 0
         self.microbatches = 0
         self.duplicates = 0
+        self.dropped = 0
         self.first_forward: float | None = None
         self.last_backward: float | None = None
         self.loss: float | None = None

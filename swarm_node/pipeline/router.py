@@ -42,6 +42,7 @@ class _Callee:
     queue: float = 0
     used: float = 0
     spacing: float | None = None  # between the microbatches that we send it
+    longest: float = 0  # of its recent calls, answered or not
     answers: int = 0
     strikes: int = 0
     avoid_until: float = 0
@@ -99,10 +100,15 @@ class Router:
         room = sum(self._slots(link) if peer in usable else link.outstanding for peer, link in self._callees.items())
         return max(1, min(_depth(self.latency, self._network, service, self._per_step), room))
 
-    def deadline(self, peer: str) -> float:
-        """For a peer whose heartbeat goes on. One that is dead or frozen is dropped sooner."""
+    def deadline(self, peer: str, untimed: float) -> float:
+        """For a peer whose heartbeat goes on; one that is dead or frozen is dropped sooner. Each miss doubles it."""
         link = self._callees[peer]
-        return 30 + 10 * (link.latency + link.queue) * link.outstanding if link.timing else 300
+        expected = 30 + 10 * (link.latency + link.queue) * link.outstanding if link.timing else untimed
+        return max(expected, 2 * link.longest)
+
+    def timed_out(self, peer: str, seconds: float) -> None:
+        link = self._callees[peer]
+        link.longest = max(link.longest, seconds)
 
     def answered(self, peer: str, seconds: float, timing: Timing) -> None:
         link = self._callees[peer]
@@ -113,6 +119,7 @@ class Router:
         link.network = min(network, least) if link.timing else network
         link.outstanding -= 1
         link.strikes = 0
+        link.longest = max(seconds, 0.9 * link.longest)
         link.answers += 1
         if link.answers == 1:  # it includes dialling and warming up
             return

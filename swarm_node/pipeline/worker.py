@@ -19,10 +19,11 @@ from swarm_node.pipeline.router import Router, Timing, smooth
 from swarm_node.pipeline.span import Inputs, Reply
 from swarm_node.replica.compute import Compute, OutOfMemory, Priority, is_out_of_memory
 from swarm_node.roster.board import Board
+from swarm_node.store.commit import Anchor
 
 log = logging.getLogger(__name__)
 
-BUSY, NO_ROUTE = Outcome(status="busy"), Outcome(status="no-route")
+BUSY, NO_ROUTE, NOT_FINITE = Outcome(status="busy"), Outcome(status="no-route"), Outcome(status="not-finite")
 _ATTEMPTS = 8
 _ROUTE_SECONDS = 60
 
@@ -108,14 +109,16 @@ class Worker:
             stages = layer_drop.taken(self._run, request.stage, self._hi, request.skip)
             loss, reply, seconds = await run(request, stages, inputs, targets)
             if not (math.isfinite(loss) and 0 <= loss <= 1e6):
-                return NO_ROUTE
+                return NOT_FINITE
             if request.train:
                 self._record(stages, loss, seconds)
             if payload := b"".join(part.numpy().data for part in reply):
                 self._payloads.check_reply(payload)
             return Outcome(status="done", loss=loss, payload=payload)
-        except (_NoRoute, BadData):  # our own overflow is nobody else's fault
+        except _NoRoute:
             return NO_ROUTE
+        except BadData:  # our own overflow, or one that every route met
+            return NOT_FINITE
         except OutOfMemory:
             self._host.ran_out_of_memory()
             return BUSY
@@ -156,13 +159,14 @@ class Worker:
     async def _through_the_next(
         self, request: Microbatch, stages: list[int], inputs: Inputs, targets: np.ndarray
     ) -> tuple[float, Reply, float]:
+        deadline = aio.now() + request.seconds_left
         (flight, activations), forward_seconds = await self._compute.timed(
             Priority.FORWARD, lambda: self._passes.forward(stages, inputs, request.train, targets)
         )
         try:
             payload = self._payloads.request(activations.numpy().data, targets)
             del activations
-            outcome = await self._call_next(request, payload)
+            outcome = await self._call_next(request, payload, deadline)
         except BaseException:
             self._compute.submit(lambda: self._passes.abandon(flight))
             raise
@@ -175,38 +179,47 @@ class Worker:
         )
         return outcome.loss, reply, forward_seconds + seconds
 
-    async def _call_next(self, request: Microbatch, payload: bytes) -> Outcome:
+    async def _call_next(self, request: Microbatch, payload: bytes, deadline: float) -> Outcome:
         """Try the next stage's replicas with the activations that we still hold."""
-        deadline, failures, dead_ends = aio.now() + _ROUTE_SECONDS + 20 * self._router.latency, 0, set()
-        while failures < _ATTEMPTS and aio.now() < deadline and not self.closed:
-            stage = self._next_stage(request.skip)
-            servers = [p for p in self._board.view.servers(stage, request.anchor) if p not in dead_ends]
+        last_start = min(deadline, aio.now() + _ROUTE_SECONDS + 20 * self._router.latency)
+        failures, dead_ends = 0, dict[str, str]()
+        while failures < _ATTEMPTS and aio.now() < last_start and not self.closed:
+            stage, anchor = self._next_stage(request.skip), self._anchor(request)
+            servers = [p for p in self._board.view.servers(stage, anchor) if p not in dead_ends]
             if not servers:
                 break
             peer = self._router.choose(servers, aio.now())
             if peer is None:
                 await self.freed.wait(0.05)
                 continue
-            reply = await self._call(peer, request.model_copy(update={"stage": stage, "payload": payload}))
+            seconds = self._router.deadline(peer, self._board.view.limits.first_microbatch(stage))
+            changes = {"stage": stage, "anchor": anchor, "seconds_left": min(seconds, max(0, deadline - aio.now()))}
+            reply = await self._call(peer, request.model_copy(update=changes | {"payload": payload}))
             self.freed.notify()
             if reply is None:
                 failures += 1
                 self._meter.duplicates += 1  # it may have been trained on before the failure
             elif reply.status == "done":
                 return reply
-            elif reply.status == "no-route":
-                dead_ends.add(peer)
-        raise _NoRoute
+            elif reply.status != "busy":
+                dead_ends[peer] = reply.status
+        raise BadData("the loss is not finite") if set(dead_ends.values()) == {"not-finite"} else _NoRoute()
+
+    def _anchor(self, request: Microbatch) -> Anchor:
+        """A slow forward pass can outlast rounds, so the first stage names the commit that it is on now."""
+        first = self._board.local.holdings.get(0) if request.stage == 0 else None
+        return first.tip.anchor if first else request.anchor
 
     async def _call(self, peer: str, request: Microbatch) -> Outcome | None:
         started = aio.now()
         try:
-            deadline = self._router.deadline(peer)
-            reply = await self._calls.call(peer, MICROBATCH, request, deadline, self._payloads.reply_bytes)
+            reply = await self._calls.call(peer, MICROBATCH, request, request.seconds_left, self._payloads.reply_bytes)
             if reply.status == "done" and request.train:
                 self._payloads.check_reply(reply.payload)
         except (CallFailed, BadData) as error:
             log.debug("microbatch failed: %s", error)
+            if aio.now() - started >= 0.99 * request.seconds_left:
+                self._router.timed_out(peer, aio.now() - started)
             self._router.failed(peer, aio.now())
             self._host.suspect(peer)
             return None

@@ -7,8 +7,6 @@ from swarm_node.roster.heartbeat import Heartbeat
 from swarm_node.roster.local import LocalState
 from swarm_node.roster.view import View
 
-_UNFETCHABLE_SECONDS = 15
-
 
 class Board:
     def __init__(self, run: Run, me: str, name: str, seed: bool, orders: Orders) -> None:
@@ -60,5 +58,5 @@ class Board:
 
     def pass_over(self, hash_: str) -> None:
         """Leave a commit that we failed to fetch out of the running for a while."""
-        self._unfetchable[hash_] = now() + _UNFETCHABLE_SECONDS
+        self._unfetchable[hash_] = now() + self.view.limits.rival_commit
         self._touch()

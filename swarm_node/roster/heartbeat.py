@@ -5,13 +5,15 @@ from typing import Annotated
 from pydantic import Field
 
 from swarm_node.net.address import Addresses
-from swarm_node.net.wire import Count, Message, PeerId, Record
+from swarm_node.net.wire import Count, Message, PeerId, Record, Seconds
 from swarm_node.store.commit import Tip
 
 Rate = Annotated[float, Field(ge=0, le=1e20)]
 Loss = Annotated[float, Field(ge=0, le=1e6)]
 MAX_WITNESSED = 32
 MAX_CLAIMS = 1024
+MAX_DEPOSITORS = 32
+MAX_REASON = 300
 
 
 class Holding(Record):
@@ -20,14 +22,21 @@ class Holding(Record):
     tip: Tip
     training: bool = Field(False, description="It has a replica; a seed or a backup has only the commit.")
     ready: bool = Field(False, description="The replica is current, so it takes traffic, slices and leadership.")
-    leading: bool = False
-    tokens: Count = 0
-    steps: Count = 0
+    leading: Count | None = Field(None, description="Its progress, while it leads the outer step after `tip`.")
+    sealed: Count = Field(0, description="Tokens in its own deltas that are not in `tip`.")
+    unsealed: Count = 0
+    steps: Count = Field(0, description="Since it last sealed a delta.")
+    rounds: int = Field(1, ge=1, lt=1 << 62, description="That its sealed and unsealed work is spread over.")
+    deposits: dict[PeerId, Count] = Field({}, max_length=MAX_DEPOSITORS, description="Others' tokens that it holds.")
+
+    @property
+    def tokens(self) -> int:
+        return self.sealed + self.unsealed
 
     @property
     def role(self) -> tuple[object, ...]:
         """What others act on, so that a change in it should reach them at once."""
-        return self.tip.hash, self.ready
+        return self.tip.hash, self.ready, self.leading is None, self.deposits
 
 
 class Gauges(Record):
@@ -51,7 +60,8 @@ class Report(Record):
     bytes_received: Count = 0
     discarded: Count = 0
     duplicates: Count = 0
-    idle: str = Field("", max_length=300)
+    dropped: Count = Field(0, description="Microbatches whose loss was not finite.")
+    idle: str = Field("", max_length=MAX_REASON)
     gauges: Gauges = Gauges()
 
 
@@ -74,7 +84,12 @@ class Heartbeat(Message):
     pinned: bool = False
     span: tuple[Count, Count] | None = None
     destination: tuple[Count, Count] | None = Field(None, description="The span that it is leaving for.")
+    uplink: Rate = Field(0, description="Bytes a second, once it has been full.")
+    service: Seconds = Field(0, description="Its compute for one microbatch.")
     stalled: bool = Field(False, description="Its compute thread has hung.")
+    trouble: str = Field("", max_length=MAX_REASON, description="Why it cannot write to its folder.")
+    blocked: str = Field("", max_length=MAX_REASON, description="Why the microbatches that it starts come to nothing.")
+    diverged: bool = Field(False, description="It is blocked because their losses are not finite.")
     holdings: dict[Count, Holding] = Field({}, max_length=256)
     claims: dict[Count, Count] = Field({}, max_length=MAX_CLAIMS, description="How far it will read each shard.")
     witnessed: dict[PeerId, Count] = Field(
@@ -89,6 +104,10 @@ class Heartbeat(Message):
             and all(lo <= hi <= stages for lo, hi in enumerate(self.reach))
             and all(stage < stages for stage in self.holdings)
         )
+
+    @property
+    def is_broken(self) -> bool:
+        return self.stalled or bool(self.trouble)
 
     def hosts(self, stage: int) -> bool:
         return self.span is not None and self.span[0] <= stage < self.span[1]

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable
 
-from swarm_node.roster.heartbeat import MAX_CLAIMS, Heartbeat, Holding, Report
+from swarm_node.roster.heartbeat import MAX_CLAIMS, MAX_REASON, Heartbeat, Holding, Report
 
 
 class LocalState:
@@ -26,7 +26,12 @@ class LocalState:
         self.pinned = False
         self.span: tuple[int, int] | None = None
         self.destination: tuple[int, int] | None = None
+        self.uplink = 0.0
+        self.service = 0.0
         self.stalled = False
+        self.trouble = ""
+        self.blocked = ""
+        self.diverged = False
         self.holdings: dict[int, Holding] = {}
         self.claims: dict[int, int] = {}
         self.witnessed: dict[str, int] = {}
@@ -56,7 +61,12 @@ class LocalState:
                 pinned=self.pinned,
                 span=self.span,
                 destination=self.destination,
+                uplink=self.uplink,
+                service=self.service,
                 stalled=self.stalled,
+                trouble=self.trouble,
+                blocked=self.blocked,
+                diverged=self.diverged,
                 holdings=self.holdings,
                 claims=self.claims,
                 witnessed=self.witnessed,
@@ -125,10 +135,30 @@ class LocalState:
             self.highest_round = max(self.highest_round, holding.tip.round)
         self._changed(urgent=not (before and holding) or before.role != holding.role)
 
-    def set_speed(self, speed: float) -> None:
-        self.speed = speed
+    def set_speed(self, speed: float, service: float = 0) -> None:
+        self.speed, self.service = speed, service
         self._changed()
 
-    def measure(self, report: Report, witnessed: dict[str, int], stalled: bool) -> None:
-        self.report, self.witnessed, self.stalled = report, witnessed, stalled
+    def set_uplink(self, uplink: float) -> None:
+        if uplink != self.uplink:
+            self.uplink = uplink
+            self._changed()
+
+    def set_stalled(self, stalled: bool) -> None:
+        if stalled != self.stalled:
+            self.stalled = stalled
+            self._changed(urgent=True)
+
+    def set_trouble(self, trouble: str) -> None:
+        if trouble[:MAX_REASON] != self.trouble:
+            self.trouble = trouble[:MAX_REASON]
+            self._changed(urgent=True)
+
+    def set_blocked(self, reason: str, diverged: bool = False) -> None:
+        if (reason[:MAX_REASON], diverged) != (self.blocked, self.diverged):
+            self.blocked, self.diverged = reason[:MAX_REASON], diverged
+            self._changed()
+
+    def set_report(self, report: Report, witnessed: dict[str, int]) -> None:
+        self.report, self.witnessed = report, witnessed
         self._changed()

@@ -19,10 +19,10 @@ from swarm_node.net.wire import Message, PeerId
 from swarm_node.roster.board import Board
 from swarm_node.roster.heartbeat import Heartbeat
 from swarm_node.text import printable, short
+from swarm_node.timing import SILENCE_SECONDS
 
 log = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 10
 MAX_MEMBERS = 4096
 _INTERVAL_SECONDS = 0.5
 _EXCHANGES_A_SECOND = 16  # in a large swarm the interval grows instead of the traffic
@@ -148,6 +148,8 @@ class Roster:
             took = aio.now() - started
             if member.heard > started or took > SILENCE_SECONDS + 2:  # it called us, or we were the frozen one
                 return False
+            if took >= SILENCE_SECONDS - 0.1 and self._rpc.sent_data_since(peer, started + SILENCE_SECONDS / 2):
+                return False  # its link is crowded, perhaps by another program
             member.failures = min(member.failures + 1, 10)
             if member.alive and (member.failures > 1 or took >= SILENCE_SECONDS - 0.1):
                 self._lose(peer, member)

@@ -1,6 +1,7 @@
 """The swarm at one moment, worked out from the heartbeats of those who are alive. No I/O."""
 
 import statistics
+from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
@@ -8,6 +9,8 @@ from swarm_node.config.run import Run
 from swarm_node.net.access import Orders
 from swarm_node.roster.heartbeat import Heartbeat, Holding
 from swarm_node.store.commit import Anchor, Tip
+from swarm_node.text import short
+from swarm_node.timing import Limits, Measured
 
 
 class View:
@@ -19,6 +22,7 @@ class View:
         self.orders = orders
         self.stages = range(len(run.model.stages))
         self._unfetchable = unfetchable
+        self._thin_links: dict[tuple[int, bool], set[str]] = {}
 
     @cached_property
     def holdings(self) -> list[dict[str, Holding]]:
@@ -47,12 +51,32 @@ class View:
     def holders(self, stage: int, tip: Tip) -> list[str]:
         return [peer for peer, holding in self.holdings[stage].items() if holding.tip.hash == tip.hash]
 
+    @cached_property
+    def _working(self) -> list[dict[str, Holding]]:
+        return [{p: h for p, h in held.items() if not self.beats[p].is_broken} for held in self.holdings]
+
+    @cached_property
+    def _replicas(self) -> list[dict[str, Holding]]:
+        return [{peer: holding for peer, holding in held.items() if holding.ready} for held in self._working]
+
+    def working(self, stage: int) -> dict[str, Holding]:
+        """The holders whose compute thread and disk are in order."""
+        return self._working[stage]
+
     def replicas(self, stage: int) -> dict[str, Holding]:
-        return {
-            peer: holding
-            for peer, holding in self.holdings[stage].items()
-            if holding.ready and not self.beats[peer].stalled
-        }
+        return self._replicas[stage]
+
+    @cached_property
+    def limits(self) -> Limits:
+        peers = {p: Measured(b.span, b.uplink, b.service, b.speed) for p, b in self.beats.items() if b.span}
+        return Limits(self.run, peers, sum(b.report.tokens_per_second for b in self.beats.values() if b.hosts(0)))
+
+    def thin_links(self, stage: int, as_owners: bool = False) -> set[str]:
+        """The stage's hosts whose uplinks would hold its outer step up."""
+        if (stage, as_owners) not in self._thin_links:
+            hosts = [peer for peer, holding in self.working(stage).items() if holding.training]
+            self._thin_links[stage, as_owners] = self.limits.thin_links(hosts, as_owners)
+        return self._thin_links[stage, as_owners]
 
     def servers(self, stage: int, anchor: Anchor) -> list[str]:
         """Those who would take a microbatch that set out from this first-stage commit."""
@@ -70,12 +94,30 @@ class View:
     def round(self) -> int:
         return self.best[0].round if self.best[0] else 0
 
+    def unmerged(self, stage: int) -> dict[str, int]:
+        """By author, the tokens that the best commit lacks, whether in a replica or deposited."""
+        best, claims = self.best[stage], Counter[str]()
+        for peer, held in self.working(stage).items():
+            if best and held.tip.hash == best.hash:
+                claims |= Counter({**held.deposits, peer: held.tokens})
+            elif best and held.tip.hash == best.parent:  # what it has sealed may be in the best commit
+                claims |= Counter({peer: held.unsealed})
+        return dict(claims)
+
     @cached_property
     def pending(self) -> dict[str, int]:
-        """The first-stage hosts' tokens since the last commit."""
-        first = self.best[0]
-        claims = {peer: h.tokens for peer, h in self.replicas(0).items() if first and h.tip.hash == first.hash}
-        return self.credible(0, claims)
+        """The first stage's unmerged tokens."""
+        return self.credible(0, self.unmerged(0), {peer: held.rounds for peer, held in self.working(0).items()})
+
+    @cached_property
+    def tokens_this_round(self) -> int:
+        """Work that has missed earlier rounds counts for one round's share, or it would cut every round short."""
+        return sum(self.pending.get(peer, 0) // held.rounds for peer, held in self.working(0).items())
+
+    @cached_property
+    def closing(self) -> bool:
+        """Whether training has stopped, so that the open round may be the last."""
+        return self.orders.state != "train" or self.tokens >= self.run.config.training.total_tokens
 
     @cached_property
     def tokens(self) -> int:
@@ -83,17 +125,26 @@ class View:
         is_last = committed >= self.run.config.training.total_tokens  # what was still in flight is never committed
         return committed if is_last else committed + sum(self.pending.values())
 
-    def credible(self, stage: int, claims: Mapping[str, int]) -> dict[str, int]:
-        """Claimed tokens, with any that stands far above both the group and what its neighbours saw cut down."""
-        accepted = dict(claims)
+    def credible(
+        self, stage: int, totals: Mapping[str, int], rounds: Mapping[str, int] | None = None
+    ) -> dict[str, int]:
+        """Claimed tokens, with any that stands far above both the group and what its neighbours saw cut down.
+
+        A claim for several `rounds` is judged by one round's share. A custodian has judged those of absent authors.
+        """
+        accepted = dict(totals)
+        claims = {
+            peer: total // min((rounds or {}).get(peer, 1), self.highest_round + 1) for peer, total in totals.items()
+        }
         for peer, claim in claims.items():
+            if (beat := self.beats.get(peer)) is None:
+                continue
             if claim <= 2 * self.run.config.diloco.tokens_per_round + 16 * self.run.config.microbatch_tokens:
                 continue
             others = [tokens for other, tokens in claims.items() if other != peer and tokens]
             typical = statistics.median_low(others) if others else 0
             seen = sum(beat.witnessed.get(peer, 0) for other, beat in self.beats.items() if other != peer)
-            beat = self.beats.get(peer)
-            if beat and beat.span == (0, len(self.stages)):
+            if beat.span == (0, len(self.stages)):
                 # A peer with the whole model has no witness, so it is held to the group's pace and its own.
                 # Not to its `speed`, which starts as a guess that can be many times too high.
                 rates = [self.beats[other].report.tokens_per_second for other in claims if other in self.beats]
@@ -115,7 +166,8 @@ class View:
     @cached_property
     def finished(self) -> bool:
         first = self.best[0]
-        idle = not any(self.pending.values()) and not any(beat.feeding for beat in self.beats.values())
+        unmerged = any(held.tokens or held.deposits for held in self.working(0).values() if held.ready)
+        idle = not (unmerged or any(self.pending.values()) or any(beat.feeding for beat in self.beats.values()))
         stopped = self.orders.state == "stop" and idle
         if not (first and self.aligned and first.era == self.orders.era):
             return False
@@ -138,8 +190,13 @@ class View:
             first = self.best[0]
             if self.best[stage] is None and self.highest_round > 0:
                 return f"the state of blocks {lo}:{hi} is missing; start a seed or a peer whose folder holds it"
-            if not any(beat.hosts(stage) and not beat.leaving for beat in self.beats.values()):
+            hosts = {peer: beat for peer, beat in self.beats.items() if beat.hosts(stage) and not beat.leaving}
+            if not hosts:
                 return f"no peer hosts blocks {lo}:{hi}"
+            if all(beat.is_broken for beat in hosts.values()):
+                peer, beat = min(hosts.items())
+                cause = beat.trouble or "has hung; restart it"
+                return f"blocks {lo}:{hi} have no working host: {beat.name or short(peer)} {cause}"
             if first is None or not self.servers(stage, first.anchor):
                 return f"blocks {lo}:{hi} are loading"
         ready = {peer for stage in self.stages for peer in self.replicas(stage)}
@@ -147,3 +204,22 @@ class View:
         if len(ready) < wanted and self.tokens == 0:
             return f"{len(ready)} of {wanted} peers are ready (training.min_peers)"
         return None
+
+    @cached_property
+    def _feeders(self) -> list[Heartbeat]:
+        return [self.beats[peer] for peer in sorted(self.replicas(0)) if not self.beats[peer].leaving]
+
+    @cached_property
+    def diverged(self) -> bool:
+        return bool(self._feeders) and all(beat.diverged for beat in self._feeders)
+
+    @cached_property
+    def standstill(self) -> str | None:
+        """Why the run makes no progress, in words for the status. Unlike an obstacle, it stops nobody from trying."""
+        if self.finished:
+            return None
+        if self.obstacle:
+            return self.obstacle
+        if self.closing:
+            return "the last round is being averaged"
+        return self._feeders[0].blocked if self._feeders and all(beat.blocked for beat in self._feeders) else None

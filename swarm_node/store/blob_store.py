@@ -10,6 +10,7 @@ from swarm_node.blobs import CHUNK_BYTES, Blob, index_file, sha256
 from swarm_node.store.files import TEMPORARY, sync
 
 Bytes = bytes | memoryview
+UNREADABLE = (errno.ENOENT, errno.EIO)  # what reading a missing or damaged file raises
 
 
 def _rechunk(parts: Iterable[Bytes]) -> Iterator[Bytes]:
@@ -56,7 +57,7 @@ class BlobStore:
         try:
             intact = sha256(self.index(blob)).hex() == blob.digest
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.EIO):
+            if error.errno not in UNREADABLE:
                 raise
             intact = False
         if not intact:
@@ -64,6 +65,7 @@ class BlobStore:
         return self.has(blob)
 
     def write(self, parts: Iterable[Bytes]) -> Blob:
+        self.folder.mkdir(exist_ok=True)  # somebody may have tidied it away
         handle, name = tempfile.mkstemp(dir=self.folder, prefix=TEMPORARY)
         try:
             digests, size = [], 0
@@ -95,4 +97,6 @@ class BlobStore:
         (self.folder / name).unlink(missing_ok=True)
 
     def names(self) -> list[str]:
-        return [name for name in os.listdir(self.folder) if not name.startswith(TEMPORARY)]
+        return (
+            [name for name in os.listdir(self.folder) if not name.startswith(TEMPORARY)] if self.folder.exists() else []
+        )

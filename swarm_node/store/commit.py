@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from swarm_node.blobs import Blob, Digest, sha256
 from swarm_node.errors import BadData
 
-FORMAT = 1
+FORMAT = 2  # 1 has no `serials`, and calls `swarm_tokens` "weight"
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 _Peer = Annotated[str, Field(max_length=64)]
@@ -47,7 +47,7 @@ class Tip(_Part):
     hash: Digest
     parent: Digest | None
     era: _Count
-    weight: _Count
+    swarm_tokens: _Count
     height: _Count
     tokens: _Count
     anchor: Anchor
@@ -59,7 +59,7 @@ class Tip(_Part):
     @property
     def rank(self) -> tuple[int, int, int, int, str]:
         """One order for all peers, in which a child always comes above its parent."""
-        return self.era, self.weight, self.height, self.tokens, self.hash
+        return self.era, self.swarm_tokens, self.height, self.tokens, self.hash
 
 
 class Slice(_Part):
@@ -70,15 +70,18 @@ class Slice(_Part):
 class Contribution(_Part):
     offer: Digest
     tokens: _Count
+    earlier: list[Digest] = Field([], description="Older deltas of the same peer, which were added to `offer`.")
 
 
 class Header(_Part):
-    format: Literal[1]
+    format: Literal[1, 2]
     stage: _Count
     parent: Digest | None
     era: _Count
     height: _Count = Field(description="Commits before this one.")
-    weight: _Count = Field(description="The most tokens of any anchor so far.")
+    swarm_tokens: _Count = Field(
+        validation_alias=AliasChoices("swarm_tokens", "weight"), description="The most tokens of any anchor so far."
+    )
     tokens: _Count = Field(description="Tokens that this stage has trained on.")
     anchor: Anchor | None = Field(description="None in the first stage, which is its own anchor.")
     anchor_parent: Digest | None = Field(description="In the first stage, the hash of the parent's anchor.")
@@ -88,6 +91,7 @@ class Header(_Part):
     flagged: list[_Peer] = Field(description="Peers whose deltas or token counts were cut down or left out.")
     credits: dict[_Peer, _Count] = Field(description="Accepted tokens by peer, since the start.")
     positions: dict[_Count, _Count] = Field(description="Rows read from each shard.")
+    serials: dict[_Peer, _Count] = Field({}, description="Each peer's last delta that was merged or refused.")
 
 
 @dataclass(frozen=True)
@@ -124,7 +128,7 @@ class Commit:
             hash=self.hash,
             parent=header.parent,
             era=header.era,
-            weight=header.weight,
+            swarm_tokens=header.swarm_tokens,
             height=header.height,
             tokens=header.tokens,
             anchor=anchor,
@@ -140,12 +144,12 @@ def _format_of(data: bytes) -> int:
 
 def genesis(stage: int, state: Blob) -> Commit:
     header = Header(
-        format=1,
+        format=2,
         stage=stage,
         parent=None,
         era=0,
         height=0,
-        weight=0,
+        swarm_tokens=0,
         tokens=0,
         anchor=ORIGIN,
         anchor_parent=None,
@@ -167,18 +171,19 @@ def child(
     contributions: dict[str, Contribution],
     flagged: list[str],
     positions: dict[int, int],
+    serials: dict[str, int],
 ) -> Commit:
     before = parent.header
     tokens = before.tokens + sum(part.tokens for part in contributions.values())
     credits = {peer: before.credits.get(peer, 0) + part.tokens for peer, part in contributions.items()}
     furthest = {shard: max(rows, before.positions.get(shard, 0)) for shard, rows in positions.items()}
     header = Header(
-        format=1,
+        format=2,
         stage=before.stage,
         parent=parent.hash,
         era=before.era,
         height=before.height + 1,
-        weight=max(before.weight, anchor.tokens if anchor else tokens),
+        swarm_tokens=max(before.swarm_tokens, anchor.tokens if anchor else tokens),
         tokens=tokens,
         anchor=anchor,
         anchor_parent=None if anchor else parent.tip.anchor.hash,
@@ -188,13 +193,15 @@ def child(
         flagged=flagged,
         credits=before.credits | credits,
         positions=before.positions | furthest,
+        serials=before.serials | serials,
     )
     return Commit.of(header)
 
 
 def reissue(checkpoint: list[Commit], era: int) -> list[Commit]:
     """A kept checkpoint as the start of a new era, which outranks everything that was trained after it."""
-    fresh: dict[str, object] = {"era": era, "parent": None, "slices": [], "contributions": {}, "flagged": []}
+    fresh: dict[str, object] = {"format": FORMAT, "era": era, "parent": None}
+    fresh |= {"slices": [], "contributions": {}, "flagged": []}
     first = Commit.of(checkpoint[0].header.model_copy(update=fresh | {"anchor_parent": sha256(b"%d" % era).hex()}))
-    anchored = fresh | {"anchor": first.tip.anchor, "weight": first.header.tokens}
+    anchored = fresh | {"anchor": first.tip.anchor, "swarm_tokens": first.header.tokens}
     return [first, *(Commit.of(commit.header.model_copy(update=anchored)) for commit in checkpoint[1:])]

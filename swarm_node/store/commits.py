@@ -9,6 +9,7 @@ from swarm_node.blobs import Blob
 from swarm_node.errors import BadData, UserError
 from swarm_node.store.blob_store import BlobStore
 from swarm_node.store.commit import Commit, NewerFormat
+from swarm_node.store.deltas import DeltaStore
 from swarm_node.store.files import clear_temporary, write_atomically
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ class CommitStore:
 
     def __init__(self, folder: Path, stages: int) -> None:
         self.blobs = BlobStore(folder / "blobs")
+        self.deltas = DeltaStore(folder / "deltas")
         self.stages = stages
         self._folder = folder / "commits"
         self._folder.mkdir(exist_ok=True)
@@ -34,6 +36,7 @@ class CommitStore:
 
     def load(self) -> None:
         """Read what is on disk, passing over torn files. It changes nothing, so a running node's folder is safe."""
+        self.deltas.load()
         for path in sorted(self._folder.glob("*.json")):
             try:
                 commit = Commit.parse(path.read_bytes())
@@ -52,12 +55,17 @@ class CommitStore:
 
     def repair(self) -> None:
         """Check every state against its hash, and delete what a crash left behind."""
-        for folder in (self._folder.parent, self._folder, self.blobs.folder):
+        for folder in (self._folder.parent, self._folder, self.blobs.folder, self.deltas.folder):
             clear_temporary(folder)
         for commit in list(self._commits.values()):
             if commit.hash in self._whole:
                 self.verify(commit)
+        for delta in self.deltas.all():
+            if delta.stage >= self.stages or not self.blobs.verify(delta.blob):
+                log.warning("A delta of %d tokens is damaged on disk, and is lost.", delta.tokens)
+                self.deltas.remove(delta)
         named = {blob.digest for commit in self._commits.values() for blob in _blobs_of(commit)}
+        named |= {delta.blob.digest for delta in self.deltas.all()}
         for name in self.blobs.names():
             if name not in named and not name.endswith(".part"):
                 self.blobs.remove(name)
@@ -68,9 +76,12 @@ class CommitStore:
     def verify(self, commit: Commit) -> bool:
         if self.blobs.verify(commit.header.state):
             return True
-        log.warning("Round %d of stage %d is damaged on disk.", commit.tip.round, commit.header.stage)
+        if self.is_whole(commit):
+            log.warning("Round %d of stage %d is damaged on disk.", commit.tip.round, commit.header.stage)
         with self._lock:
-            self._whole.discard(commit.hash)
+            self._whole -= {
+                hash_ for hash_, other in self._commits.items() if other.header.state == commit.header.state
+            }
         return False
 
     def add(self, commit: Commit) -> None:
@@ -131,6 +142,7 @@ class CommitStore:
         kept = {commit.hash for commit in states + deltas}
         wanted = {commit.header.state.digest for commit in states}
         wanted |= {part.blob.digest for commit in states + deltas for part in commit.header.slices}
+        wanted |= {delta.blob.digest for delta in self.deltas.all()}
         candidates = self._loose[stage]
         for commit in list(self._commits.values()):
             if commit.header.stage != stage:

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +18,9 @@ from swarm_node.errors import UserError
 from swarm_node.store.files import write_atomically
 from swarm_node.store.folder import Folder
 
+log = logging.getLogger(__name__)
+
+_LOG_LINE = re.compile(r"\d\d:\d\d:\d\d (.*)")
 _LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 _STOP_SECONDS = 10
 
@@ -49,13 +54,13 @@ class _Child:
         self.log = folder / "log.txt"
         command = [sys.executable, "-m", "swarm_node", *arguments, "--dir", str(folder), "--listen", _LOOPBACK]
         environment = {"OMP_NUM_THREADS": str(threads), "SWARM_NODE_PARENT": str(os.getpid())}
-        with self.log.open("wb") as log:
+        with self.log.open("wb") as output:
             # Its own session, so that Ctrl-C reaches only us and we can stop the peers before the seed.
             self.process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
                 env=os.environ | environment,
                 start_new_session=True,
             )
@@ -65,6 +70,11 @@ class _Child:
         if message := next((line for line in reversed(lines) if line.startswith("error: ")), None):
             return UserError(message.removeprefix("error: "))
         return UserError(f"A process of the swarm ended with status {self.process.returncode}. Its log is {self.log}.")
+
+    def repeat_log(self) -> None:
+        for line in self.log.read_text(errors="replace").splitlines():
+            if (logged := _LOG_LINE.fullmatch(line)) and not logged[1].endswith(" has joined."):
+                log.warning("%s", logged[1])
 
     def last_stats(self) -> dict[str, Any]:
         return dict(json.loads(self.folder.stats.read_bytes().splitlines()[-1]))
@@ -121,13 +131,18 @@ def run_local(
 
 
 def _follow(seed: _Child, workers: list[_Child], watch: Callable[[dict[str, Any]], None]) -> None:
+    prepared = False
     while True:
+        if not prepared and (prepared := seed.folder.join.exists()):
+            seed.repeat_log()  # what it found in the config and the data
         done = all(worker.process.poll() == 0 for worker in workers)
         for child in (seed, *workers):
             if child.process.poll() not in ((None,) if child is seed else (None, 0)):
                 raise child.failure()
         with contextlib.suppress(FileNotFoundError):
             watch(status := json.loads(seed.folder.status.read_bytes()))
+            if status["diverged"]:
+                raise UserError(f"{status['reason'].capitalize()}.")
             if done and status["state"] == "finished":
                 return
         if done and all(time.time() - worker.last_stats()["time"] > _STOP_SECONDS for worker in workers):

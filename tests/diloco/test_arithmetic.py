@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 
+from swarm_node.blobs import sha256
 from swarm_node.codecs import deltas
 from swarm_node.diloco.arithmetic import Arithmetic, BadContribution
 from swarm_node.errors import BadData
 from swarm_node.store.blob_store import BlobStore
 from swarm_node.store.commit import Commit, Contribution, Slice, child, genesis
 from swarm_node.store.state import PIECE, write_state
-from tests.simulation.toys import toy_run
+from tests.simulation.toys import part, toy_run
 
 SIZE = 2 * PIECE + 100
 GOLDEN_STATES = [
@@ -15,7 +16,8 @@ GOLDEN_STATES = [
     "146a14381a032263a458ff39d356716a8a77a5f12422ba3f5acacad7c0fe9d8f",
     "8df28d722c31fee103b1715b7eda679ef7b17bab0c57144c8c2829c5795e9cd4",
 ]
-GOLDEN_COMMIT = (
+GOLDEN_COMMIT = "16ffea3143b73ec535485721e0d2797f6db845b9c963f0326e32afc972afb3ce"
+FORMAT_1_COMMIT = (
     b'{"format":1,"stage":0,"parent":"416ad4ab5530176152d6417d1a1e96d7ae7d445b977cc95d2284273bdfb9ff0d","era":0,"hei'
     b'ght":2,"weight":8,"tokens":8,"anchor":null,"anchor_parent":"416ad4ab5530176152d6417d1a1e96d7ae7d445b977cc95d22'
     b'84273bdfb9ff0d","state":{"digest":"8df28d722c31fee103b1715b7eda679ef7b17bab0c57144c8c2829c5795e9cd4","size":10'
@@ -29,6 +31,12 @@ def begin(folder, codec, size=SIZE, **diloco):
     blobs = BlobStore(folder)
     weights = (np.arange(size) * 7919 % 1009 - 504).astype(np.float32) / np.float32(1009)
     return blobs, Arithmetic(toy_run(1, size, codec=codec, **diloco), 0, blobs), write_state(blobs, size, [weights])
+
+
+def reduce(sums, share, encoded, tokens, owed=None):
+    """`encoded` has each author's range of its delta."""
+    readers = {author: [lambda at, size, data=data: data[at : at + size]] for author, data in encoded.items()}
+    return sums.reduce(share, {author: part(tokens[author]) for author in encoded}, readers, owed or {})
 
 
 def fixed_uint8_delta(blobs, sums, salt):
@@ -49,11 +57,16 @@ def test_the_stored_format_and_the_outer_step_are_the_same_bytes_everywhere(tmp_
         delta = fixed_uint8_delta(blobs, sums, salt)
         state = sums.apply(state, [delta])
         parts = {"peer": Contribution(offer=delta.digest, tokens=salt)}
-        commit = child(commit, None, state, [Slice(blob=delta, owner="peer")], parts, ["other"], {0: salt})
+        commit = child(
+            commit, None, state, [Slice(blob=delta, owner="peer")], parts, ["other"], {0: salt}, {"peer": salt}
+        )
         states.append(state.digest)
     assert states == GOLDEN_STATES
-    assert commit.data == GOLDEN_COMMIT
-    assert Commit.parse(GOLDEN_COMMIT) == commit
+    assert commit.hash == GOLDEN_COMMIT
+    old = Commit.parse(FORMAT_1_COMMIT)
+    assert old.hash == sha256(FORMAT_1_COMMIT).hex()
+    differences = {"format", "parent", "anchor_parent", "serials"}
+    assert old.header.model_dump(exclude=differences) == commit.header.model_dump(exclude=differences)
 
 
 def test_outer_steps_are_nesterov_on_the_mean_weighted_by_tokens(tmp_path):
@@ -65,7 +78,7 @@ def test_outer_steps_are_nesterov_on_the_mean_weighted_by_tokens(tmp_path):
         means = []
         for share in (sums.share(index, slices) for index in range(slices)):
             parts = {peer: delta.tobytes()[slice(*sums.byte_range(share))] for peer, delta in moved.items()}
-            means.append(sums.reduce(share, parts, tokens)[0])
+            means.append(reduce(sums, share, parts, tokens)[0])
         state = sums.apply(state, means)
         mean = 0.75 * moved["a"] + 0.25 * moved["b"]
         momentum = 0.5 * momentum + mean
@@ -77,25 +90,26 @@ def test_outer_steps_are_nesterov_on_the_mean_weighted_by_tokens(tmp_path):
 def test_what_quantisation_takes_from_an_offer_is_sent_later(tmp_path, codec):
     blobs, sums, state = begin(tmp_path, codec, 1000)
     delta = np.random.default_rng(0).normal(0, 0.01, 1000).astype(np.float32)
-    snapshot, residual, sent = sums.state(state).all_weights() - delta, np.zeros(1000, np.float32), []
+    weights, sent = sums.state(state).all_weights(), []
     for _ in range(40):
-        offer = sums.write_offer(state, snapshot, residual)
-        sums.advance_residual(state, snapshot, residual, offer)
-        sent.append(deltas.decode(codec, blobs.path(offer).read_bytes(), 1000))
+        weights -= delta
+        sealed = sums.write_delta(state, [], weights)
+        weights += sums.change(state, [sealed], state)
+        sent.append(deltas.decode(codec, blobs.path(sealed).read_bytes(), 1000))
     assert np.linalg.norm(np.mean(sent, 0) - delta) < np.linalg.norm(sent[0] - delta) / 10
 
 
 @pytest.mark.parametrize("committed", [True, False])
 def test_what_quantisation_takes_from_a_mean_is_owed_only_once_it_commits(tmp_path, committed):
     blobs, sums, _ = begin(tmp_path, "uint4", 1000)
-    rng, means = np.random.default_rng(0), []
+    rng, means, owed = np.random.default_rng(0), [], {}
     parts = {peer: deltas.encode("uint4", rng.normal(0, 0.01, 1000)) for peer in "ab"}
-    exact = np.mean([deltas.decode("uint4", part, 1000) for part in parts.values()], 0)
+    exact = np.mean([deltas.decode("uint4", data, 1000) for data in parts.values()], 0)
     for _ in range(40):
-        blob, _, leftover = sums.reduce(range(1), parts, {"a": 1, "b": 1})
+        blob, _, leftover = reduce(sums, range(1), parts, {"a": 1, "b": 1}, owed)
         means.append(deltas.decode("uint4", blobs.path(blob).read_bytes(), 1000))
         if committed:
-            sums.owe(range(1), leftover)
+            owed = leftover
     gain = np.linalg.norm(means[0] - exact) / np.linalg.norm(np.mean(means, 0) - exact)
     assert gain > 10 if committed else gain == pytest.approx(1, abs=1e-3)
 
@@ -104,7 +118,7 @@ def test_a_delta_that_is_not_finite_is_blamed_on_its_sender(tmp_path):
     _, sums, _ = begin(tmp_path, "fp32", 4)
     parts = {"good": np.ones(4, "<f4").tobytes(), "bad": np.full(4, np.nan, "<f4").tobytes()}
     with pytest.raises(BadContribution) as caught:
-        sums.reduce(range(1), parts, {"good": 1, "bad": 1})
+        reduce(sums, range(1), parts, {"good": 1, "bad": 1})
     assert caught.value.peer == "bad"
 
 

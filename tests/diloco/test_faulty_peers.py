@@ -7,7 +7,7 @@ from swarm_node.diloco.arithmetic import screen
 from swarm_node.net.access import Orders
 from swarm_node.roster.heartbeat import Heartbeat, Report
 from swarm_node.roster.view import View
-from tests.simulation.toys import MICROBATCH, toy_run
+from tests.simulation.toys import MICROBATCH, part, toy_run
 
 ROUND = 100 * MICROBATCH
 
@@ -19,8 +19,9 @@ def honest(tokens, signal=0.5, seed=0):
     return np.array([signal * count / 10 * drift + np.sqrt(count / 10) * rng.normal(size=65536) for count in tokens])
 
 
-def screened(rows, tokens, robust=True):
-    weights, suspect = screen(rows @ rows.T, np.array(tokens, float), robust, step_tokens=10)
+def screened(rows, tokens, robust=True, late=()):
+    parts = [part(count, late=index in late) for index, count in enumerate(tokens)]
+    weights, suspect = screen(rows @ rows.T, parts, robust, step_tokens=10)
     return weights, np.flatnonzero(suspect).tolist()
 
 
@@ -60,6 +61,18 @@ def test_a_flipped_delta_is_left_out(replicas, scale):
     rows[1] *= scale
     weights, suspects = screened(rows, tokens)
     assert suspects == [1] and weights[1] == 0 and weights.sum() == pytest.approx(1)
+
+
+def test_nobody_is_flagged_for_being_alone_in_changing_a_slice_that_is_seldom_used():
+    rows = honest(tokens := [100] * 3) * np.array([[1], [1e-3], [0]])
+    assert screened(rows, tokens)[1] == []
+
+
+def test_a_late_delta_may_point_against_the_others():
+    rows = honest(tokens := [100] * 4, signal=0.1)
+    rows[1] *= -1
+    weights, suspects = screened(rows, tokens, late=[1])
+    assert weights == pytest.approx([0.25] * 4) and not suspects
 
 
 def test_a_flipped_delta_stays_when_the_plain_mean_is_asked_for():

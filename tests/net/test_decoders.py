@@ -23,6 +23,7 @@ from swarm_node.pipeline.messages import Microbatch, Outcome
 from swarm_node.roster.heartbeat import Heartbeat, Holding, Report
 from swarm_node.roster.roster import Contacts
 from swarm_node.store.commit import ORIGIN, Commit, Contribution, Slice, child, genesis
+from swarm_node.store.deltas import Delta
 from swarm_node.transfer import Read
 from tests.net.conftest import charter_of, echoes, gate
 
@@ -30,7 +31,9 @@ DIGEST = "a" * 64
 BLOB = Blob(digest=DIGEST, size=5)
 HOSTS = ["/ip4/127.0.0.1/tcp/1"]
 PARTS = {"p": Contribution(offer=DIGEST, tokens=1)}
-COMMIT = child(genesis(1, BLOB), ORIGIN, BLOB, [Slice(blob=BLOB, owner="p")], PARTS, ["q"], {0: 1})
+COMMIT = child(genesis(1, BLOB), ORIGIN, BLOB, [Slice(blob=BLOB, owner="p")], PARTS, ["q"], {0: 1}, {"p": 1})
+DELTA = Delta(stage=0, author="p", serial=1, era=0, height=1, rounds=1, tokens=1, positions={0: 1}, blob=BLOB)
+PART = messages.Part(holder="p", blobs=[BLOB], tokens=1)
 RECORDS = [
     wire.Envelope(version=1, run="r", method="m", credential=b"c", body={"a": 1}),
     Heartbeat(addresses=HOSTS, span=(0, 1), reach=[1], holdings={0: Holding(tip=COMMIT.tip)}, report=Report(loss=1)),
@@ -43,9 +46,10 @@ RECORDS = [
     Read(blob=BLOB, offset=1, size=1),
     Microbatch(stage=1, anchor=ORIGIN),
     Outcome(status="done", loss=1),
-    messages.OfferRequest(stage=0, parent=DIGEST),
-    messages.Offer(blob=BLOB, tokens=1, positions={0: 1}),
-    messages.Plan(stage=0, parent=DIGEST, parts={"p": messages.Part(blob=BLOB, tokens=1)}, index=0, count=1),
+    messages.OfferRequest(stage=0, merged=1, closing=False),
+    messages.Deltas(deltas=[DELTA]),
+    messages.Plan(stage=0, era=0, height=1, last_slices=[DIGEST], parts={"p": PART}, index=0, count=1),
+    messages.Receipt(held=True),
     messages.Reduced(blob=BLOB, flagged=["p"]),
     messages.HistoryRequest(stage=0, hash=DIGEST, have=[DIGEST]),
     messages.History(whole=[True]),

@@ -1,9 +1,12 @@
 """A terminal signals its whole foreground process group. The daemon must outlast that, but never its node."""
 
+import contextlib
 import fcntl
 import os
 import pty
+import re
 import signal
+import sys
 import termios
 from functools import partial
 
@@ -13,10 +16,13 @@ import pytest
 from tests.swarm import hosts
 
 
-def take_terminal(name):
+def take_terminal(name, output=False):
     terminal = os.open(name, os.O_RDWR)
     fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
     os.dup2(terminal, 0)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    if output:
+        os.dup2(terminal, 1)
 
 
 @pytest.fixture
@@ -49,6 +55,26 @@ def test_ctrl_c_leaves_the_daemon_running_for_the_hand_over(swarm, terminal):
     swarm.status(lambda status: status["state"] == "training", "training", successor)
     swarm.status(lambda status: hosts(status, 0) == {successor.id}, "take-over")
     assert swarm.finish()[0].header.credits[peer.id] >= tokens
+
+
+def test_ctrl_c_waits_with_a_progress_bar_and_a_second_one_exits_at_once(swarm, terminal):
+    keyboard, hook = terminal
+    swarm.seed({"diloco.tokens_per_round": 10**8, "compression.deltas": "fp32"})
+    peer = swarm.peer(None, "--upload", "20KB", "--stop-timeout", "1s", hook=partial(hook, output=True))
+    screen = bytearray()
+    os.set_blocking(keyboard.fileno(), False)
+
+    def shows(pattern):
+        with contextlib.suppress(BlockingIOError):
+            screen.extend(os.read(keyboard.fileno(), 1 << 20))
+        return re.search(pattern, screen.decode(errors="replace"))
+
+    swarm.until(lambda: shows(r"You: .* [1-9][\d,]* tokens/s"), "training")
+    keyboard.write(b"\x03")
+    swarm.until(lambda: shows(r"━.*\s+.*Handing over: [1-9].* of .*MB"), "progress")
+    keyboard.write(b"\x03")
+    assert peer.wait(5) == 130
+    assert f"were not delivered: they stay in {peer.folder}" in peer.log.splitlines()[-1]
 
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["running", "frozen"])

@@ -81,3 +81,14 @@ def test_failures_back_off_and_back_pressure_hardly_does():
     assert router.choose(["a"], 1.3) == "a"
     router.failed("a", 1.3)
     assert router.choose(["a"], 3) is None
+
+
+def test_a_round_trip_longer_than_any_guess_is_waited_for_after_a_few_tries():
+    router, tries = Router(8, 0), 0
+    while router.choose(["far"], now := 1000 * tries) and (seconds := router.deadline("far", 300)) < 2000:
+        router.timed_out("far", seconds)
+        router.failed("far", now)
+        tries += 1
+    assert tries == 3
+    router.answered("far", 2000, Timing(1999, 1999, 1))
+    assert router.deadline("far", 300) >= 4000

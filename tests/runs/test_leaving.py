@@ -10,7 +10,7 @@ from tests import hooks
 from tests.swarm import accepted, hosts
 
 SPAN, LEADER = "swarm_node.pipeline.span:StageChain", "swarm_node.diloco.leader:Leader"
-SYNCS = "swarm_node.diloco.sync:StageSyncs"
+SYNCS = "swarm_node.diloco.stages:StageSyncs"
 
 DEATHS = {
     "microbatch": [
@@ -74,17 +74,37 @@ def test_a_peer_restarts_its_daemon_and_tolerates_a_wrong_clock(swarm):
     assert "This clock is 7200 s off" in last.log
 
 
-def test_sigterm_hands_a_stage_over_with_none_of_its_work_lost(swarm):
+def test_sigterm_deposits_the_work_and_forces_no_outer_step(swarm):
     swarm.seed({"diloco.tokens_per_round": 10**8})  # no round would end by itself
     first, leaver = swarm.peer("0:1"), swarm.peer("1:2")
     tokens = swarm.status(lambda status: status["tokens"] > 1000, "training")["tokens"]
     leaver.send(signal.SIGTERM)
     assert leaver.wait(10) == 0
+    assert leaver.log.endswith("All your work is in the swarm's hands.\n")
     status = swarm.status(lambda status: status["state"] == "waiting", "wait")
-    assert status["reason"] == "no peer hosts blocks 1:2"
-    assert swarm.organiser.store().checkpoints()[0][1].tip.tokens >= tokens
+    assert (status["reason"], status["round"]) == ("no peer hosts blocks 1:2", 0)
+    assert status["tokens"] >= tokens
     assert (leaver.folder / "optimizer-1.safetensors").exists()
-    assert first.exit_code is None
+    gone = leaver.id
+    shutil.rmtree(leaver.folder)
+    swarm.peer("1:2")
+    swarm.status(lambda status: status["state"] == "training", "training")
+    assert swarm.finish()[1].header.credits[gone] >= tokens - 16 * 32  # less those that were in flight
+    assert first.exit_code == 0
+
+
+def test_work_that_a_thin_uplink_could_not_deliver_is_offered_on_return(swarm):
+    swarm.seed({"diloco.tokens_per_round": 10**8, "compression.deltas": "fp32"})
+    leaver = swarm.peer("0:2", "--upload", "40KB", "--stop-timeout", "3s")  # its deltas take 30 s
+    tokens = swarm.status(lambda status: status["tokens"] > 1000, "training")["tokens"]
+    leaver.send(signal.SIGTERM)
+    assert leaver.wait(5) == 0
+    assert f"were not delivered: they stay in {leaver.folder}" in leaver.log.splitlines()[-1]
+    swarm.order("pause")
+    leaver.arguments[leaver.arguments.index("40KB")] = "100MB"
+    leaver.start()
+    swarm.status(lambda status: status["tokens"] >= tokens and hosts(status, 1), "return")
+    assert all(commit.tip.tokens >= tokens for commit in swarm.finish())
 
 
 @pytest.mark.parametrize("seed_alive", [True, False])

@@ -62,3 +62,16 @@ def test_a_partition_heals_into_one_checkpoint_from_one_side(lab, swarm):
     lost = [[tokens >= 2 * 1920 for tokens in side] for side in discarded]
     assert sorted(lost) == [[False, False], [True, True]], discarded
     assert kept[lost.index([False, False])] == [True, True]
+
+
+@pytest.mark.slow
+def test_nobody_is_dropped_while_microbatches_fill_a_thin_uplink(lab, swarm):
+    """Each is 4.2 MB, so sixteen of them are 108 s of a 5 Mbit/s link."""
+    shape = {"data.sequence_length": 256, "training.microbatch_size": 64, "compression.activations": "fp32"}
+    flood = {"training.in_flight": 16, "training.microbatches_per_step": 16, "diloco.tokens_per_round": 10**8}
+    swarm.seed(shape | flood, host=lab.public_host())
+    first, last = swarm.peer("0:1", host=lab.public_host(5, delay_ms=25)), swarm.peer("1:2", host=lab.public_host())
+    swarm.status(lambda status: status["tokens"] >= 16 * 64 * 256, "sixteen microbatches", seconds=280)
+    for peer in (first, last):
+        assert all(line["peers"] == 2 for line in peer.stats() if line["tokens"])
+    assert not any(entry["duplicates"] for entry in swarm.status()["peers"])

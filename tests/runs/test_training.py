@@ -62,8 +62,8 @@ def test_one_and_three_replicas_take_diloco_steps_and_agree_after_each(swarm, tm
     for commit in steps[start + 1 :]:
         parts = commit.header.contributions.values()
         if parts:
-            mean = sum(part.tokens * torch.from_numpy(np.load(probes / f"{part.offer}.npy")) for part in parts)
-            weights.grad = weights.detach() - mean / sum(part.tokens for part in parts)
+            moved = [sum(np.load(probes / f"{delta}.npy") for delta in (*part.earlier, part.offer)) for part in parts]
+            weights.grad = torch.from_numpy(np.average(moved, 0, [part.tokens for part in parts])).float()
             nesterov.step()
         committed = load_file(store.blobs.path(commit.header.state))["weights"]
         torch.testing.assert_close(committed, weights.detach(), rtol=0, atol=5e-6)

@@ -11,13 +11,21 @@ from tests.simulation import schedules, toys
 
 
 @pytest.fixture
-def play(monkeypatch, caplog):
-    """Plays a scenario for one seed, in a folder in memory where there is one. A failure names the seed."""
+def memory_folder():
+    gc.freeze()  # or every collection walks through all of torch
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as folder:
+        yield Path(folder)
+    gc.unfreeze()
+
+
+@pytest.fixture
+def play(monkeypatch, caplog, memory_folder):
+    """Plays a scenario for one seed. A failure names the seed."""
     toys.shrink(monkeypatch)
     caplog.set_level(logging.ERROR)
 
     def play_seed(scenario, seed, **options):
-        folder = Path(tempfile.mkdtemp(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None))
+        folder = Path(tempfile.mkdtemp(dir=memory_folder))
         try:
             return schedules.play(scenario, seed, folder, **options)
         except Exception as error:
@@ -26,6 +34,4 @@ def play(monkeypatch, caplog):
         finally:
             shutil.rmtree(folder)
 
-    gc.freeze()  # or every collection walks through all of torch
-    yield play_seed
-    gc.unfreeze()
+    return play_seed

@@ -10,11 +10,30 @@ from swarm_node.diloco.arithmetic import Arithmetic
 from tests.simulation.toys import MICROBATCH
 from tests.simulation.world import World
 
+SILENT_SECONDS = 60  # a hung compute thread is reported after 30 s, and the slowest microbatch takes 40
+
 
 class CheckedWorld(World):
     def __init__(self, *args):
         super().__init__(*args)
         self.offers = {}
+        self._progress = None
+        self._unexplained = {}
+
+    def _tick(self):
+        super()._tick()
+        self.check_for_silent_stalls()
+
+    def check_for_silent_stalls(self):
+        """While nothing is trained anywhere, no node's status may go on saying that the run is training."""
+        now = self.loop.time()
+        if (progress := (self.trained[0], len(self.commits))) != self._progress:
+            self._progress, self._unexplained = progress, {}
+        for node in self.nodes.values():
+            if self.loop.is_frozen(node) or node.board.view.finished or node.board.view.standstill:
+                self._unexplained.pop(node, None)
+            elif now - self._unexplained.setdefault(node, now) > SILENT_SECONDS:
+                self.errors.append(AssertionError(f"{node.name} is silent about a stall:\n{self.describe()}"))
 
     def start(self, name, span):
         node = super().start(name, span)
@@ -37,6 +56,7 @@ class CheckedWorld(World):
         if commit.hash in self.commits:
             return
         super().witness(node, commit)
+        assert not header.flagged, "an honest peer was flagged"
         if header.height == 0 and header.era == 0:
             assert node.board.view.highest_round == 0, "a stage was initialised past round 0"
         if header.height == 1 and header.era == 0:
@@ -61,10 +81,9 @@ class CheckedWorld(World):
         """Each contribution holds the work that it claims, and none is in the history twice."""
         seen = []
         for commit in self.lineage(tip):
-            for peer, part in commit.header.contributions.items():
-                work = self.microbatches_in(self.offers[part.offer])
-                uncounted = len(work) * MICROBATCH - part.tokens
-                assert uncounted == 0 or (uncounted > 0 and peer in commit.header.flagged), "tokens and work differ"
+            for part in commit.header.contributions.values():
+                work = [k for digest in (*part.earlier, part.offer) for k in self.microbatches_in(self.offers[digest])]
+                assert len(work) * MICROBATCH == part.tokens, "tokens and work differ"
                 seen += work
         assert len(seen) == len(set(seen)), "a microbatch was counted twice"
         assert tip.header.tokens == sum(tip.header.credits.values())
@@ -100,10 +119,18 @@ class CheckedWorld(World):
     def check_losses(self, node):
         """Whatever a replica has trained on is committed, waiting to be, or reported as discarded."""
         for sync in node.syncs:
-            own = sync.contributor
-            if own and own.commit and not any(node.name in c.header.flagged for c in self.lineage(own.commit)):
-                known = own.commit.header.credits.get(node.name, 0) + own.tokens + own._withdrawn + sync.discarded
+            if sync.contributor and sync.held:
+                known = sync.custody.accounted_for(sync.held) + sync.unsealed + sync.discarded
                 assert known >= node.replicas[sync.stage].tokens, "work was lost silently"
+
+    def check_nothing_lost(self):
+        """Every token is in the last checkpoint, or still waits on a node for a round after it."""
+        assert self.discarded == 0, "an honest peer's work was discarded"
+        for stage, tip in enumerate(next(iter(self.nodes.values())).board.view.best):
+            syncs, commit = [node.syncs[stage] for node in self.nodes.values()], self.commits[tip.hash]
+            due = {(delta.author, delta.serial): delta.tokens for sync in syncs for delta in sync.custody.due(commit)}
+            waiting = sum(due.values()) + sum(sync.unsealed for sync in syncs)
+            assert tip.tokens + waiting == self.trained[stage], f"stage {stage} lost work:\n{self.describe()}"
 
     def check_disk(self, node):
         """What a node says that it holds would survive a restart, and what it keeps besides is bounded."""
@@ -116,4 +143,5 @@ class CheckedWorld(World):
         named = {
             b.digest for c in commits for b in itertools.chain([c.header.state], (s.blob for s in c.header.slices))
         }
+        named |= {delta.blob.digest for delta in stored.deltas.all()}
         assert len(set(stored.blobs.names()) - named) <= 8 * stored.stages, "blobs that no commit names pile up"

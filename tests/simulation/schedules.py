@@ -9,7 +9,7 @@ from tests.simulation.loop import simulate
 from tests.simulation.promises import CheckedWorld
 from tests.simulation.toys import toy_run
 
-RECOVERY_SECONDS = 300
+RECOVERY_SECONDS = 600
 SWARMS = [
     [(0, 1), (0, 1)],
     [(0, 1), (0, 1), (0, 1)],
@@ -63,6 +63,7 @@ class Faults:
 
     def __init__(self, world):
         self.world, self.random = world, world.random
+        self.goodbyes = []
         self.stages = len(world.run.model.stages)
 
     def any_span(self):
@@ -71,7 +72,7 @@ class Faults:
 
     def crash(self, node, wipe=False):
         self.world.kill(node.name, wipe)
-        return lambda: self.world.start(node.name, node.span)
+        return lambda: node.name in self.world.nodes or self.world.start(node.name, node.span)
 
     def lose_the_disk(self, node):
         return self.crash(node, wipe=True)
@@ -102,9 +103,50 @@ class Faults:
         if node.span and not self.world.loop.is_frozen(node):
             node.move(self.any_span())
 
-    def strike(self):
-        kinds = [self.crash, self.lose_the_disk, self.leave, self.power_cut, self.freeze, self.fill_the_disk]
-        kinds += [self.partition, self.partition, self.join, self.move]
+    def hang(self, node):
+        return node.hang()
+
+    def say_goodbye(self, node):
+        """It comes back later, with whatever it could not deliver."""
+        if not node.span or node.board.local.leaving:
+            return None
+        goodbye = asyncio.create_task(self.world.leave(node.name))
+        self.goodbyes.append(goodbye)
+
+        def come_back(_):
+            if node.name not in self.world.nodes and not goodbye.cancelled():
+                self.world.start(node.name, node.span)
+
+        return lambda: goodbye.add_done_callback(come_back)
+
+    def thin_uplink(self, node):
+        node.link.up = self.random.uniform(100, 400)  # a delta takes it many rounds
+
+    def crawl(self, node):
+        node.service = self.random.uniform(5, 40)
+        return lambda: setattr(node, "service", self.world.service)
+
+    def break_a_pair(self, node):
+        """Two replicas, with a third holder that both can reach. Without one it would be a partition."""
+        world = self.world
+        stages = range(*node.span or (0, 0))
+        others = [n for n in world.nodes.values() if n is not node and all(map(n.board.local.hosts, stages))]
+        if not stages or not others or len(others) + ("seed" in world.nodes) < 2 or world.broken_pairs:
+            return None
+        world.broken_pairs.add(frozenset((node.name, self.random.choice(others).name)))
+        return world.broken_pairs.clear
+
+    def pause(self, node):
+        self.world.order(state="pause")
+        return lambda: self.world.order(state="train")
+
+    def strike(self, gently):
+        """A gentle fault is one that an honest peer cannot help, and that must cost no work."""
+        kinds = [self.say_goodbye, self.say_goodbye, self.thin_uplink, self.crawl, self.break_a_pair, self.pause]
+        kinds += [self.join, self.move]
+        if not gently:
+            kinds += [self.crash, self.lose_the_disk, self.leave, self.power_cut, self.freeze, self.fill_the_disk]
+            kinds += [self.partition, self.partition, self.hang]
         return self.random.choice(kinds)(self.random.choice(list(self.world.nodes.values())))
 
 
@@ -120,14 +162,30 @@ async def recover(world):
     return "missing" if world.missing_stages() else "finished"
 
 
-async def chaos(world, faults=None):
+async def suffer(world, faults, gently):
     rng, source, mending = world.random, Faults(world), []
-    world.bad_luck = rng.choice([0, 0, 0.03, 0.15])
     for _ in range(faults or rng.randint(1, 3)):
         await after_steps(world, rng.randrange(30 * len(world.nodes) + 1), 4)
-        if world.nodes and (undo := source.strike()):
-            seconds = rng.choice([0.1, 1, 1, 3, 3, 11, 11, 22]) * rng.uniform(1, 1.2)
+        if world.nodes and (undo := source.strike(gently)):
+            seconds = rng.choice([0.1, 1, 1, 3, 3, 11, 11, 22, 45]) * rng.uniform(1, 1.2)
             world.loop.call_later(seconds, undo, context=contextvars.Context())
             mending.append(aio.now() + seconds)
     await asyncio.sleep(max(mending, default=0) - aio.now() + 0.01)
+    await world.until(lambda: all(goodbye.done() for goodbye in source.goodbyes), RECOVERY_SECONDS)
+    await asyncio.sleep(0.01)
+
+
+async def chaos(world, faults=None):
+    world.bad_luck = world.random.choice([0, 0, 0.03, 0.15])
+    await suffer(world, faults, gently=False)
     return await recover(world)
+
+
+async def hardship(world, faults=None):
+    """Slow, badly connected and departing peers. The organiser then stops the run, and nothing may be lost."""
+    await world.until(lambda: world.trained[0], 60)
+    await suffer(world, faults, gently=True)
+    world.order(state="stop")
+    outcome = await recover(world)
+    world.check_nothing_lost()
+    return outcome

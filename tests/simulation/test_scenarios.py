@@ -77,7 +77,7 @@ def test_a_partition_heals_into_one_sides_checkpoint_and_the_other_reports_its_l
 
 def test_the_next_in_line_leads_when_a_live_replica_never_does(play):
     async def scenario(world):
-        world.nodes["peer1"].syncs[0]._is_my_turn = lambda tip: False
+        world.nodes["peer1"].syncs[0]._lead = lambda *_: asyncio.sleep(1)
         await world.until(world.is_finished, 300)
         assert last_commit(world, 0).header.credits.keys() == {"peer1", "peer2"}
 
@@ -139,8 +139,7 @@ def test_a_rollback_outranks_everything_trained_since(play):
         await reach(world, 4)
         seed = world.nodes["seed"]
         kept = seed.store.checkpoints()[-1]
-        for node in world.nodes.values():
-            node.board.follow(node.board.view.orders.model_copy(update={"era": 1, "sequence": 1}))
+        world.order(era=1)
         for commit in kept:
             seed.transfer.pin(commit.header.state)
         for sync, commit in zip(seed.syncs, reissue(kept, 1), strict=True):

@@ -1,16 +1,21 @@
-"""Promises 3 to 5 under random faults. The checks are in promises.py."""
+"""Promises 3 to 5, 8 and 9 under random faults. The checks are in promises.py."""
 
 import functools
 
 import pytest
 
-from tests.simulation.schedules import chaos
+from tests.simulation.schedules import chaos, hardship
 
 
-@pytest.mark.parametrize("first", range(0, 1000, 100))
+@pytest.mark.parametrize("first", range(0, 700, 100))
 def test_short_runs_keep_the_promises(play, first):
     outcomes = [play(chaos, seed, rounds=2 + (seed % 4 == 0)) for seed in range(first, first + 100)]
     assert outcomes.count("finished") >= 90
+
+
+@pytest.mark.parametrize("first", range(700, 1000, 100))
+def test_slow_and_departing_peers_lose_no_work(play, first):
+    assert {play(hardship, seed, rounds=3, round_tokens=40) for seed in range(first, first + 100)} == {"finished"}
 
 
 @pytest.mark.slow

@@ -9,15 +9,25 @@ from swarm_node.blobs import Blob
 from swarm_node.config.run import DataSpec, ModelSpec, Run, Shard, StageSpec
 from swarm_node.config.schema import RunConfig
 from swarm_node.diloco import arithmetic
+from swarm_node.diloco.messages import Part
 from swarm_node.store import blob_store, files, state
 
 MICROBATCH = 10
 
 
-def toy_run(stages=2, size=600, rounds=3, codec="fp32", round_tokens=2 * MICROBATCH, layer_drop=0, **diloco):
+def toy_run(
+    stages=2,
+    size=600,
+    rounds=3,
+    codec="fp32",
+    round_tokens=2 * MICROBATCH,
+    layer_drop=0,
+    microbatch=MICROBATCH,
+    **diloco,
+):
     training = {"total_tokens": rounds * round_tokens, "microbatch_size": 1, "microbatches_per_step": 1}
     config = RunConfig(
-        data={"sequence_length": MICROBATCH},
+        data={"sequence_length": microbatch},
         training=training | {"layer_drop": layer_drop},
         diloco={"tokens_per_round": round_tokens, "min_steps": 0, **diloco},
         compression={"deltas": codec},
@@ -30,6 +40,10 @@ def toy_run(stages=2, size=600, rounds=3, codec="fp32", round_tokens=2 * MICROBA
         model=ModelSpec(config={}, width=1, vocab_size=2, stages=specs),
         data=DataSpec(token_bytes=1, train=[shard], validation=[], tokenizer={}),
     )
+
+
+def part(tokens, **fields):
+    return Part(holder="peer", blobs=[Blob(digest="0" * 64, size=0)], tokens=tokens, **fields)
 
 
 def shrink(monkeypatch, piece=256, chunk=4096):
@@ -45,10 +59,15 @@ def shrink(monkeypatch, piece=256, chunk=4096):
 class ToyReplica:
     """Microbatch `k` takes 1 from weight `k`, so a delta spells out the work that is in it."""
 
-    def __init__(self, weights):
+    def __init__(self, weights, compute_is_free):
+        self._compute_is_free = compute_is_free
         self.weights = np.array(weights, np.float32)
         self.tokens = 0
         self.steps = 0
+
+    @property
+    def counted(self):
+        return self.tokens
 
     def train(self, microbatch, amount=1):
         self.weights[microbatch] -= amount
@@ -56,12 +75,15 @@ class ToyReplica:
         self.steps += 1
 
     async def snapshot(self):
+        await self._compute_is_free()
         return await asyncio.to_thread(lambda: (self.weights.copy(), self.tokens, self.steps))
 
     async def shift(self, change):
+        await self._compute_is_free()
         await asyncio.to_thread(np.add, self.weights, change, self.weights)
 
     async def reset(self, weights):
+        await self._compute_is_free()
         # Copied last: a microbatch that slipped in before the caller resumed would be kept but not counted.
         await asyncio.to_thread(lambda: None)
         self.weights[:] = weights

@@ -33,7 +33,7 @@ def advance(store, stage, keep=2, in_use=()):
     value = 1000 * stage + (parent.header.height + 1 if parent else 0)
     state = write_state(store.blobs, SIZE, [np.full(SIZE, value)])
     anchor = store.best(0).tip.anchor if stage else None
-    store.add(child(parent, anchor, state, [], {}, [], {}) if parent else genesis(stage, state))
+    store.add(child(parent, anchor, state, [], {}, [], {}, {}) if parent else genesis(stage, state))
     store.prune(stage, keep, in_use)
 
 
@@ -135,7 +135,7 @@ def test_a_state_opens_with_the_safetensors_library(tmp_path):
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     last = trained(tmp_path, 1).best(0)
-    (tmp_path / "commits" / f"{last.hash}.json").write_bytes(last.data.replace(b'"format":1', b'"format":2'))
+    (tmp_path / "commits" / f"{last.hash}.json").write_bytes(last.data.replace(b'"format":2', b'"format":3'))
     (tmp_path / "node.json").write_text('{"format": 2, "port": "changed in that release"}')
     before = set(tmp_path.rglob("*"))
     for read in (lambda: opened(tmp_path), Folder(tmp_path).memo):

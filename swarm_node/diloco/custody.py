@@ -1,0 +1,155 @@
+"""The sealed deltas of one stage that wait on this node: offering them, and depositing them with a custodian."""
+
+import asyncio
+import logging
+from collections import Counter
+
+from swarm_node import aio, timing
+from swarm_node.diloco.arithmetic import Arithmetic
+from swarm_node.diloco.context import Context
+from swarm_node.diloco.messages import DEPOSIT, MAX_DELTAS, Deltas, Receipt
+from swarm_node.net.rpc import CallFailed, Refused
+from swarm_node.roster.heartbeat import MAX_DEPOSITORS
+from swarm_node.store.commit import Commit
+from swarm_node.store.deltas import Delta
+from swarm_node.transfer import READ_DELTA, Unavailable
+
+log = logging.getLogger(__name__)
+
+
+class Custody:
+    def __init__(self, context: Context, stage: int) -> None:
+        self.refusals: Counter[str] = Counter()  # by custodian
+        self._context = context
+        self._store = context.store
+        self._me = context.board.me
+        self._stage = stage
+        self._sums = Arithmetic(context.board.run, stage, context.store.blobs)
+        self._deposited: dict[tuple[str, int, int], str] = {}
+        self._incoming: dict[str, tuple[list[Delta], asyncio.Task[None]]] = {}
+
+    def due(self, commit: Commit | None) -> list[Delta]:
+        return [delta for delta in self._store.deltas.of(self._stage) if commit and delta.is_due(commit)]
+
+    def own(self, commit: Commit | None) -> list[Delta]:
+        return [delta for delta in self.due(commit) if delta.author == self._me]
+
+    def undelivered(self, commit: Commit | None) -> list[Delta]:
+        """Those of which no custodian that is staying has a copy."""
+        beats = self._context.board.view.beats
+        custodians = [(delta, beats.get(self._deposited.get(_key(delta), ""))) for delta in self.due(commit)]
+        return [delta for delta, custodian in custodians if custodian is None or custodian.leaving]
+
+    def accounted_for(self, commit: Commit) -> int:
+        """Our tokens that are in this commit, or can still get into a descendant."""
+        return commit.header.credits.get(self._me, 0) + sum(delta.tokens for delta in self.own(commit))
+
+    def next_serial(self, commit: Commit, merged: int = 0) -> int:
+        stored = (delta.serial for delta in self._store.deltas.of(self._stage) if delta.author == self._me)
+        return 1 + max(merged, commit.header.serials.get(self._me, 0), *stored)
+
+    async def offer(self, commit: Commit) -> Deltas:
+        """Damaged ones are deleted first, since they would be blamed on us."""
+        for delta in self.due(commit):
+            if not await asyncio.to_thread(self._store.blobs.verify, delta.blob) and delta in self.due(commit):
+                log.warning(
+                    "Stage %d: a delta of %d tokens is damaged on disk, and is lost.", self._stage, delta.tokens
+                )
+                self._store.deltas.remove(delta)
+        return Deltas(deltas=self.due(commit)[: 2 * MAX_DELTAS * (1 + MAX_DEPOSITORS)])
+
+    def tidy(self, commit: Commit) -> None:
+        """A delta outlives the commit that merged it by one, since a rival of that commit may yet win."""
+        parent = self._store.get(commit.header.parent) or commit
+        for delta in self._store.deltas.of(self._stage):
+            if delta.is_spent(parent):
+                self._remove(delta)
+
+    def clear(self) -> None:
+        for delta in self._store.deltas.of(self._stage):
+            self._remove(delta)
+
+    def _remove(self, delta: Delta) -> None:
+        self._store.deltas.remove(delta)
+        self._store.note(self._stage, delta.blob)
+        self._deposited.pop(_key(delta), None)
+
+    async def deposit(self, custodian: str, deltas: list[Delta]) -> None:
+        """Returns once it holds them or has failed to. It fetches them as it would any blob."""
+        request, transfer = Deltas(deltas=deltas), self._context.transfer
+
+        async def ask() -> Receipt:
+            return await self._context.calls.call(custodian, DEPOSIT, request, timing.STALL_SECONDS)
+
+        served, advanced = transfer.bytes_served[custodian], aio.now()
+        try:
+            while not (await transfer.retrying(custodian, ask)).held:
+                if transfer.bytes_served[custodian] > served:
+                    served, advanced = transfer.bytes_served[custodian], aio.now()
+                elif aio.now() - advanced > self._context.board.view.limits.progress:
+                    raise CallFailed("it reads nothing")
+        except CallFailed as error:
+            log.debug("stage %d: no deposit: %s", self._stage, error)
+            self.refusals[custodian] += 1
+            await asyncio.sleep(min(2 ** self.refusals[custodian] / 4, timing.STALL_SECONDS))
+        else:
+            self._deposited |= dict.fromkeys(map(_key, deltas), custodian)
+            self.refusals.clear()
+
+    async def accept(self, sender: str, deltas: list[Delta], commit: Commit) -> Receipt:
+        """Answers within `POLL_SECONDS`. The download goes on between the sender's calls."""
+        for gone in self._incoming.keys() - self._context.board.view.beats.keys():
+            self._incoming.pop(gone)[1].cancel()
+        if sender not in self._incoming or self._incoming[sender][0] != deltas:
+            stored = set(map(_key, self._store.deltas.of(self._stage)))
+            wanted = [delta for delta in deltas if not delta.is_spent(commit) and _key(delta) not in stored]
+            self._check(wanted, commit)
+            if sender in self._incoming:
+                self._incoming[sender][1].cancel()
+            self._incoming[sender] = deltas, asyncio.create_task(self._take_in(sender, wanted))
+        task = self._incoming[sender][1]
+        await asyncio.wait([task], timeout=timing.POLL_SECONDS)
+        if not task.done():
+            return Receipt()
+        if task.cancelled():
+            raise Refused("that deposit was given up")
+        self._incoming.pop(sender, None)
+        task.result()
+        return Receipt(held=True)
+
+    def _check(self, deltas: list[Delta], commit: Commit) -> None:
+        view, authors = self._context.board.view, Counter(delta.author for delta in (*self.due(commit), *deltas))
+        if len(authors.keys() - {self._me}) > MAX_DEPOSITORS or any(authors[d.author] > 2 * MAX_DELTAS for d in deltas):
+            raise Refused("it holds too many deltas")
+        for delta in deltas:
+            if not self._sums.fits(delta) or delta.era > view.orders.era:
+                raise Refused("a delta that does not fit the run")
+            claims = view.unmerged(self._stage) | {delta.author: delta.tokens}
+            rounds = {delta.author: min(delta.rounds, commit.header.height + 1)}
+            if view.credible(self._stage, claims, rounds)[delta.author] < delta.tokens:
+                raise Refused("a delta with more tokens than its author can have trained on")
+
+    async def _take_in(self, sender: str, deltas: list[Delta]) -> None:
+        blobs = self._store.blobs
+        for delta in sorted(deltas, key=lambda delta: delta.serial):
+            self._store.note(self._stage, delta.blob)
+            try:
+                await self._context.transfer.fetch(blobs, delta.blob, [sender], READ_DELTA)
+            except Unavailable as error:
+                raise Refused(str(error)) from error
+            if not await asyncio.to_thread(self._sums.is_delta, delta.blob):
+                raise Refused("a delta that is not finite")
+            await asyncio.to_thread(blobs.make_durable, delta.blob)
+            await asyncio.to_thread(self._store.deltas.write, delta, True)
+            self._store.deltas.remember(delta)
+
+    def incoming(self) -> set[str]:
+        """The digests that are being downloaded, which must stay on disk."""
+        return {delta.blob.digest for deltas, task in self._incoming.values() if not task.done() for delta in deltas}
+
+    async def close(self) -> None:
+        await aio.cancel(task for _, task in self._incoming.values())
+
+
+def _key(delta: Delta) -> tuple[str, int, int]:
+    return delta.author, delta.era, delta.serial

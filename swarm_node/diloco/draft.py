@@ -1,0 +1,121 @@
+"""Whose deltas an outer step merges and who averages which slice, and how that changes after a setback. No I/O.
+
+Only bad data earns a flag. A delta that is left out for any other reason is still due, and a later round merges it.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from swarm_node.diloco.messages import MAX_DELTAS, MAX_GROUP, Part
+from swarm_node.roster.view import View
+from swarm_node.store.commit import Commit
+from swarm_node.store.deltas import Delta
+
+
+@dataclass(frozen=True)
+class Draft:
+    leader: str
+    deltas: Mapping[str, list[Delta]]  # by author, oldest first
+    parts: Mapping[str, Part]  # by author
+    owners: Sequence[str]  # by slice
+    refused: frozenset[str] = frozenset()  # authors whose deltas are spent without being merged
+    flagged: frozenset[str] = field(default_factory=frozenset)
+
+    @property
+    def holders(self) -> set[str]:
+        return {part.holder for part in self.parts.values()}
+
+    def without(self, holders: Collection[str] = (), owners: Collection[str] = ()) -> "Draft":
+        """The slices keep their ranges, so the other owners keep what they have downloaded."""
+        left = sorted(set(self.owners) - set(owners)) or [self.leader]
+        stand_ins = itertools.cycle(left)
+        return replace(
+            self,
+            parts={author: part for author, part in self.parts.items() if part.holder not in holders},
+            owners=[next(stand_ins) if owner in owners else owner for owner in self.owners],
+        )
+
+    def refusing(self, authors: Collection[str]) -> "Draft":
+        """A custodian checks what it takes in, so bad data is its holder's fault."""
+        return replace(
+            self,
+            parts={author: part for author, part in self.parts.items() if author not in authors},
+            refused=self.refused | set(authors),
+            flagged=self.flagged | {self.parts[author].holder for author in authors},
+        )
+
+    def flagging(self, peer: str) -> "Draft":
+        return replace(self, flagged=self.flagged | {peer})
+
+
+def first_draft(
+    view: View, leader: str, parent: Commit, offers: Mapping[str, list[Delta]], avoided: Collection[str], pieces: int
+) -> Draft:
+    """`offers` are by holder. Those who are `avoided` contribute, but own no slice."""
+    stage = parent.header.stage
+    chosen = _choose_holders(view, parent, offers)
+    parts = {author: _part(parent, holder, deltas) for author, (holder, deltas) in chosen.items()}
+    credible = view.credible(
+        stage, {a: part.tokens for a, part in parts.items()}, {a: p.rounds for a, p in parts.items()}
+    )
+    boastful = frozenset(author for author, part in parts.items() if credible[author] < part.tokens)
+    unfit = {*avoided, *view.thin_links(stage, as_owners=True)}
+    owners = [p for p in sorted(offers) if p in view.replicas(stage) and p not in unfit and not view.beats[p].leaving]
+    return Draft(
+        leader,
+        {author: deltas for author, (_, deltas) in chosen.items()},
+        {author: part.model_copy(update={"tokens": credible[author]}) for author, part in parts.items()},
+        owners[:pieces] or [leader],
+        flagged=frozenset(parts[author].holder for author in boastful),
+    )
+
+
+def _choose_holders(
+    view: View, parent: Commit, offers: Mapping[str, list[Delta]]
+) -> dict[str, tuple[str, list[Delta]]]:
+    """For each author, the holder with the most of its work, and of those a custodian before the author."""
+    copies: dict[str, dict[str, dict[int, Delta]]] = defaultdict(lambda: defaultdict(dict))
+    for holder, deltas in sorted(offers.items()):
+        for delta in deltas:
+            if delta.is_due(parent):
+                copies[delta.author][holder][delta.serial] = delta
+    chosen = {}
+    for author, held in list(copies.items())[:MAX_GROUP]:
+        oldest = {holder: [deltas[serial] for serial in sorted(deltas)[:MAX_DELTAS]] for holder, deltas in held.items()}
+        merit = {holder: (sum(d.tokens for d in deltas), holder != author) for holder, deltas in oldest.items()}
+        holder = max(merit, key=merit.__getitem__)
+        chosen[author] = holder, oldest[holder]
+    return chosen
+
+
+def _part(parent: Commit, holder: str, deltas: list[Delta]) -> Part:
+    tokens, height = sum(delta.tokens for delta in deltas), parent.header.height
+    rounds = max(delta.height for delta in deltas) - min(delta.height - delta.rounds for delta in deltas)
+    return Part(
+        holder=holder,
+        blobs=[delta.blob for delta in deltas],
+        tokens=tokens,
+        rounds=min(rounds, height + 1),
+        counted=min(1, sum(delta.tokens * delta.counted for delta in deltas) / tokens),
+        late=deltas[0].height < height or rounds > 1,
+    )
+
+
+def after_failures(draft: Draft, unreadable: Mapping[str, Collection[str]], silent: Collection[str]) -> Draft:
+    """`unreadable` has, by owner, the holders that it could not read from. `silent` owners gave no slice or reason.
+
+    One owner's word costs that owner its slice, which loses nobody's work. A holder is left out only if the leader
+    itself cannot read from it, or if most of the other owners cannot.
+    """
+    votes = Counter(holder for holders in unreadable.values() for holder in set(holders) & draft.holders)
+    voters = set(draft.owners) - set(silent)
+    lost = {
+        holder
+        for holder, count in votes.items()
+        if holder in unreadable.get(draft.leader, ())
+        or (holder != draft.leader and count > 1 and 2 * count > len(voters - {holder}))
+    }
+    cut_off = {owner for owner, holders in unreadable.items() if set(holders) - lost}
+    return draft.without(holders=lost, owners={*silent, *cut_off})

@@ -1,0 +1,166 @@
+"""A slice owner's side of an outer step: read one range of every delta, and average them.
+
+The work goes on between the leader's calls, and what was read is kept until the commit. So a changed plan, or another
+leader, costs arithmetic and no second download.
+"""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+from swarm_node import aio, timing
+from swarm_node.blobs import Blob
+from swarm_node.diloco.arithmetic import Arithmetic, BadContribution, Leftover, Reader
+from swarm_node.diloco.context import Context
+from swarm_node.diloco.messages import Plan, Reduced
+from swarm_node.net.rpc import CallFailed, Refused
+from swarm_node.store.commit import Commit
+from swarm_node.store.scratch import Scratch
+
+log = logging.getLogger(__name__)
+
+_SPARE_JOBS = 16  # beyond one for each slice, for rival leaders
+_SPARE_BYTES = 1 << 28
+
+_Range = tuple[Blob, int, int]
+
+
+@dataclass
+class _Job:
+    plan: Plan
+    task: "asyncio.Task[Reduced]"
+
+
+class Reducer:
+    def __init__(self, context: Context, stage: int) -> None:
+        self._context = context
+        self._stage = stage
+        self._sums = Arithmetic(context.board.run, stage, context.store.blobs)
+        self._jobs: dict[tuple[str, int], _Job] = {}
+        self._ranges: dict[_Range, asyncio.Task[Reader | None]] = {}
+        self._made: dict[Blob, tuple[int, Leftover]] = {}  # with the height that the slice follows
+        self._owed: Leftover = {}
+        self._era = 0
+        self._scratch: Scratch | None = None
+        self._bytes_read = 0
+
+    def works_on(self, commit: Commit) -> bool:
+        """Whether it has a slice of this commit's child."""
+        return any(job.plan.height == commit.header.height for job in self._jobs.values())
+
+    async def reduce(self, leader: str, plan: Plan) -> Reduced:
+        """Answers within `POLL_SECONDS`, with only its progress if the slice is not ready."""
+        job = self._jobs.get(key := (leader, plan.index))
+        if job is None or job.plan != plan:
+            self._check(plan)
+            self._confirm(plan.era, plan.last_slices)
+            if job:
+                job.task.cancel()
+            job = self._jobs[key] = _Job(plan, asyncio.create_task(self._make_slice(plan)))
+            self._drop_unneeded_ranges()
+        await asyncio.wait([job.task], timeout=timing.POLL_SECONDS)
+        if not job.task.done():
+            return Reduced(progress=self._bytes_read)
+        if job.task.cancelled():
+            raise Refused("that outer step is over")
+        if (job.task.exception() or not job.task.result().blob) and self._jobs.get(key) is job:
+            del self._jobs[key]  # so that asking again tries again
+        return job.task.result()
+
+    def _check(self, plan: Plan) -> None:
+        sums, blobs = self._sums, [blob for part in plan.parts.values() for blob in part.blobs]
+        if not plan.index < plan.count <= len(sums.pieces) or any(blob.size != sums.encoded_size() for blob in blobs):
+            raise Refused("no such slice")
+        if len(blobs) * sums.encoded_size(plan.index, plan.count) > 16 * sums.encoded_size() + _SPARE_BYTES:
+            raise Refused("the slice is too large")
+        if len(self._jobs) >= plan.count + _SPARE_JOBS:
+            self._jobs.pop(next(iter(self._jobs))).task.cancel()
+
+    def _ranges_of(self, plan: Plan) -> dict[str, list[_Range]]:
+        start, stop = self._sums.byte_range(self._sums.share(plan.index, plan.count))
+        return {author: [(blob, start, stop) for blob in part.blobs] for author, part in plan.parts.items()}
+
+    def _drop_unneeded_ranges(self) -> None:
+        needed = {key for job in self._jobs.values() for keys in self._ranges_of(job.plan).values() for key in keys}
+        for key in [key for key in self._ranges if key not in needed]:
+            self._ranges.pop(key).cancel()
+        if not self._ranges:
+            self._scratch = None
+
+    async def _make_slice(self, plan: Plan) -> Reduced:
+        ranges = self._ranges_of(plan)
+        reads = {
+            author: [self._read(plan.parts[author].holder, key) for key in keys] for author, keys in ranges.items()
+        }
+        await asyncio.wait([task for tasks in reads.values() for task in tasks])
+        readers = {author: [read for task in tasks if (read := task.result())] for author, tasks in reads.items()}
+        if unreadable := {plan.parts[author].holder for author in reads if len(readers[author]) < len(reads[author])}:
+            return Reduced(unreadable=sorted(unreadable))
+        share, owed = self._sums.share(plan.index, plan.count), dict(self._owed)
+        try:
+            blob, flagged, leftover = await asyncio.to_thread(self._sums.reduce, share, plan.parts, readers, owed)
+        except BadContribution as error:
+            return Reduced(undecodable=error.peer)
+        self._made[blob] = plan.height, leftover
+        if len(self._made) > plan.count + _SPARE_JOBS:
+            self._retire(next(iter(self._made)))
+        return Reduced(blob=blob, flagged=flagged)
+
+    def _read(self, holder: str, key: _Range) -> "asyncio.Task[Reader | None]":
+        task = self._ranges.get(key)
+        if task is None or (task.done() and (task.exception() or task.result() is None)):
+            task = self._ranges[key] = asyncio.create_task(self._download(holder, *key))
+        return task
+
+    async def _download(self, holder: str, blob: Blob, start: int, stop: int) -> Reader | None:
+        blobs = self._context.store.blobs
+        if holder == self._context.board.me:
+            return (lambda offset, size: blobs.read(blob, start + offset, size)) if blobs.has(blob) else None
+        self._scratch = self._scratch or Scratch(blobs.folder)
+        extent = self._scratch.reserve(stop - start)
+
+        def keep(offset: int, data: bytes) -> None:
+            extent.write(offset, data)
+            self._bytes_read += len(data)
+
+        try:
+            await self._context.transfer.read_range(holder, blob, start, stop, keep)
+        except CallFailed as error:
+            log.debug("stage %d: no part: %s", self._stage, error)
+            return None
+        return extent.read
+
+    def _confirm(self, era: int, committed: list[str]) -> None:
+        """What quantisation took from a slice is added to the next mean of the same pieces, once it is committed."""
+        if era != self._era:
+            self._era, self._owed = era, {}
+            self._made = {blob: (height, {}) for blob, (height, _) in self._made.items()}
+        for blob, (height, leftover) in list(self._made.items()):
+            if blob.digest in committed:
+                self._owed |= leftover
+                self._made[blob] = height, {}
+
+    def committed(self, commit: Commit) -> None:
+        """Let go of everything from before this commit. Slices that it names stay on disk."""
+        header = commit.header
+        rolled_back = header.era > self._era
+        if header.era >= self._era:
+            self._confirm(header.era, [part.blob.digest for part in header.slices])
+        for key, job in list(self._jobs.items()):
+            if (job.plan.era, job.plan.height) < (header.era, header.height):
+                self._jobs.pop(key).task.cancel()
+        for blob, (height, _) in list(self._made.items()):
+            if height < header.height or rolled_back:
+                self._retire(blob)
+        self._drop_unneeded_ranges()
+
+    def slices(self) -> list[Blob]:
+        """These must stay on disk."""
+        return list(self._made)
+
+    def _retire(self, blob: Blob) -> None:
+        del self._made[blob]
+        self._context.store.note(self._stage, blob)
+
+    async def close(self) -> None:
+        await aio.cancel([*(job.task for job in self._jobs.values()), *self._ranges.values()])

@@ -1,0 +1,63 @@
+"""Every stage's `StageSync` on one node, and the calls that reach them."""
+
+from swarm_node import aio, timing
+from swarm_node.diloco.context import Context
+from swarm_node.diloco.follower import tell_history
+from swarm_node.diloco.messages import (
+    DEPOSIT,
+    HISTORY,
+    OFFER,
+    REDUCE,
+    Deltas,
+    History,
+    HistoryRequest,
+    OfferRequest,
+    Plan,
+    Receipt,
+    Reduced,
+)
+from swarm_node.diloco.sync import StageSync
+from swarm_node.net.rpc import Caller, Refused
+
+
+class StageSyncs(list[StageSync]):
+    def __init__(self, context: Context, checkpoints: int) -> None:
+        super().__init__(StageSync(context, stage, checkpoints) for stage in range(context.store.stages))
+        self._store = context.store
+        self._board = context.board
+        context.calls.serve(OFFER, self._on_offer)
+        context.calls.serve(REDUCE, self._on_reduce)
+        context.calls.serve(DEPOSIT, self._on_deposit)
+        context.calls.serve(HISTORY, self._on_history)
+
+    async def run(self) -> None:
+        await aio.every([*(sync.run() for sync in self), self._keep_delivering()])
+
+    async def _keep_delivering(self) -> None:
+        """Apart from the stages' own loops, which a download or an outer step can occupy for minutes."""
+        while True:
+            for sync in self:
+                sync.deliver()
+            self._board.local.set_trouble(next((sync.trouble for sync in self if sync.trouble), ""))
+            await self._board.changed.wait(timing.CHECK_SECONDS)
+
+    def _of(self, stage: int) -> StageSync:
+        if stage >= len(self):
+            raise Refused("no such stage")
+        return self[stage]
+
+    async def _on_offer(self, caller: Caller, request: OfferRequest) -> Deltas:
+        return await self._of(request.stage).offer(request)
+
+    async def _on_reduce(self, caller: Caller, plan: Plan) -> Reduced:
+        if self._of(plan.stage).held is None:
+            raise Refused("it does not hold that stage")
+        return await self[plan.stage].reducer.reduce(caller.peer, plan)
+
+    async def _on_deposit(self, caller: Caller, request: Deltas) -> Receipt:
+        if not request.deltas:
+            raise Refused("an empty deposit")
+        return await self._of(request.deltas[0].stage).accept(caller.peer, request)
+
+    async def _on_history(self, caller: Caller, request: HistoryRequest) -> History:
+        return tell_history(self._store, request)

@@ -1,0 +1,23 @@
+"""The last line that a peer prints."""
+
+from pathlib import Path
+
+from swarm_node.diloco.leaving import Remainder
+
+
+def farewell(trained: int, accepted: int, remainder: Remainder, folder: Path, finished: bool) -> str:
+    parts = [f"You trained on {trained:,} tokens this time, and the run has accepted {accepted:,} from you in all."]
+    if remainder.unsealed:
+        parts.append(f"{remainder.unsealed:,} tokens are lost: there was no time to save them.")
+    if remainder.undelivered:
+        parts.append(
+            f"{remainder.undelivered:,} tokens were not delivered: they stay in {folder}, "
+            "and are offered when you start again."
+        )
+    if remainder.only_copy:
+        parts.append(f"Nobody else holds the latest round of your blocks: keep {folder}, and start again soon.")
+    if remainder.unsealed or remainder.undelivered or remainder.only_copy:
+        parts.append("One Ctrl-C on a terminal, or a longer --stop-timeout, gives a hand-over more time.")
+    else:
+        parts.append("The run is finished. Thank you." if finished else "All your work is in the swarm's hands.")
+    return " ".join(parts)

@@ -1,0 +1,51 @@
+"""Whether the microbatches that a first-stage host starts come to anything, and if not, why. No I/O."""
+
+from swarm_node.timing import SILENCE_SECONDS
+
+DIVERGED_AFTER = 16  # microbatches in a row whose loss is not finite
+_PROBE_SECONDS = 60
+
+_DIVERGED = (
+    f"training has diverged: {DIVERGED_AFTER} microbatches in a row had no finite loss; "
+    "roll back with `swarm-node rollback`, or start a run with a lower training.lr"
+)
+_STARVED = "no seed or peer has the training data; start a seed"
+_NO_ROUTE = "microbatches find no way through the later blocks; run `swarm-node doctor` on their hosts"
+
+
+class FeedHealth:
+    def __init__(self, now: float) -> None:
+        self._not_finite = 0
+        self._tried: tuple[float, str] = now, ""
+        self._failing_since: float | None = None
+
+    @property
+    def diverged(self) -> bool:
+        return self._not_finite >= DIVERGED_AFTER
+
+    def record(self, status: str, commit: str, now: float) -> None:
+        self._tried = now, commit
+        if status == "done":
+            self._not_finite, self._failing_since = 0, None
+        elif status == "not-finite":
+            self._not_finite += 1
+        elif self._failing_since is None:
+            self._failing_since = now
+
+    def may_try(self, commit: str, now: float) -> bool:
+        """Once diverged, it tries only now and then and on each new commit, in case the cause has gone."""
+        return not self.diverged or commit != self._tried[1] or now - self._tried[0] >= _PROBE_SECONDS
+
+    def hold_up(self, now: float) -> None:
+        """Nothing can be tried."""
+        self._failing_since = now if self._failing_since is None else self._failing_since
+
+    def start_over(self) -> None:
+        self._failing_since = None
+
+    def blockage(self, obstacle: str | None, starved: bool, now: float) -> str:
+        if self.diverged:
+            return _DIVERGED
+        if self._failing_since is None or now - self._failing_since < SILENCE_SECONDS:
+            return ""
+        return obstacle or (_STARVED if starved else _NO_ROUTE)

@@ -1,0 +1,151 @@
+"""Every limit on waiting for other peers. A transfer fails for lack of progress, and never for its length.
+
+The constants are about round trips, and hold at any size. `Limits` has those that grow with the model.
+"""
+
+import statistics
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from swarm_node.codecs import deltas, tensors
+from swarm_node.config.run import Run
+
+SILENCE_SECONDS = 10  # with no heartbeat and no bytes from a peer, after which it has left
+STALL_SECONDS = 30  # in which a transfer moves no byte, after which it is tried again
+RETRY_PAUSES = (0.1, 0.5, 2)  # between the tries of one chunk
+LAP_SECONDS = 60  # after which a download chooses its holders afresh
+POLL_SECONDS = 5  # after which a call about a long job answers with its progress
+TURN_SECONDS = 15  # that each node ahead in line gets to start leading
+CHECK_SECONDS = 1  # between two looks at a state that has told of no change
+
+# These stand in until something is measured. Each is well below what a volunteer is expected to have.
+ASSUMED_UPLINK = 2.5e6  # bytes a second
+ELEMENTS_A_SECOND = 5e6  # through the outer step's arithmetic, which measures 1.1e7 on one core
+HASHED_BYTES_A_SECOND = 20e6
+
+_OWNER_SLOWNESS = 1.5  # an owner uploads twice: its delta, and its slice to everyone
+_CONTRIBUTOR_SLOWNESS = 3
+_HARMLESS_SECONDS = 5
+_HARMLESS_SHARE = 0.25  # of a round
+
+
+def pin_seconds(size: int) -> float:
+    """How long a holder keeps a state after a read of it, in case the reader has only been interrupted."""
+    return 1.5 * STALL_SECONDS + size / ASSUMED_UPLINK
+
+
+def hung_after(service: float | None, guess: float, elements: int) -> float:
+    """The longest that one job may take a sound compute thread. The first ones also load and compile kernels."""
+    return (30 + 20 * service if service else 600 + 20 * guess) + elements / ELEMENTS_A_SECOND
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What a peer has found out about itself. It is 0 where it does not know yet."""
+
+    span: tuple[int, int]
+    uplink: float  # bytes a second
+    service: float  # seconds of compute a microbatch
+    speed: float  # floating-point operations a second
+
+
+class Limits:
+    def __init__(self, run: Run, peers: Mapping[str, Measured], tokens_per_second: float) -> None:
+        self._run = run
+        self._peers = peers
+        self._round_seconds = run.config.diloco.tokens_per_round / tokens_per_second if tokens_per_second else 0
+        self._harmless = max(_HARMLESS_SECONDS, _HARMLESS_SHARE * self._round_seconds)
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [stage.size for stage in self._run.model.stages]
+
+    def _elements(self, span: tuple[int, int]) -> int:
+        return sum(self._sizes[span[0] : span[1]])
+
+    @cached_property
+    def _most_elements(self) -> int:
+        """A peer's stages share its link and its processor, so the longest span sets the pace."""
+        return max([*self._sizes, *(self._elements(peer.span) for peer in self._peers.values())])
+
+    @cached_property
+    def _uplink(self) -> float:
+        return statistics.median_high(
+            [peer.uplink or ASSUMED_UPLINK for peer in self._peers.values()] or [ASSUMED_UPLINK]
+        )
+
+    @cached_property
+    def _service(self) -> float:
+        return statistics.median_low([peer.service for peer in self._peers.values() if peer.service] or [0])
+
+    def _delta_bytes(self, elements: int) -> int:
+        return deltas.encoded_size(self._run.config.compression.deltas, elements)
+
+    @cached_property
+    def arithmetic(self) -> float:
+        return self._most_elements / ELEMENTS_A_SECOND
+
+    @cached_property
+    def outer_step(self) -> float:
+        return 2 * self._delta_bytes(self._most_elements) / self._uplink + self.arithmetic
+
+    def offer(self, peer: str) -> float:
+        """For a replica to seal its delta, which must wait for the microbatches under way."""
+        service = self._peers[peer].service if peer in self._peers else 0
+        return STALL_SECONDS + self.arithmetic + 3 * service
+
+    def stragglers(self, waited: float) -> float:
+        """How much longer to wait for offers, once most of the round's work has been offered."""
+        return max(self._harmless, 2 * waited, 3 * self._service)
+
+    def is_sluggish(self, peer: str) -> bool:
+        """Whether one microbatch takes it so long that a round should not wait for its end."""
+        return peer in self._peers and self._peers[peer].service > max(1, 3 * self._service, self._round_seconds / 20)
+
+    @cached_property
+    def progress(self) -> float:
+        """For a job on another peer to report any progress: retries of a chunk, and then its arithmetic."""
+        return 2 * STALL_SECONDS + self.arithmetic
+
+    def leader_silence(self, group: Collection[str]) -> float:
+        """For a leader to report any progress, before the next in line takes over."""
+        return self.progress + max(map(self.offer, group), default=0)
+
+    def thin_links(self, peers: Collection[str], as_owners: bool) -> set[str]:
+        """Those of a stage's peers whose upload would hold its outer step up. It is never more than half of them."""
+        known = {peer: self._peers[peer] for peer in peers if peer in self._peers}
+        seconds = {
+            peer: self._delta_bytes(self._elements(own.span)) / (own.uplink or ASSUMED_UPLINK)
+            for peer, own in known.items()
+        }
+        slowness = _OWNER_SLOWNESS if as_owners else _CONTRIBUTOR_SLOWNESS
+        allowed = max(self._harmless, slowness * statistics.median_low(seconds.values() or [0]))
+        return {peer for peer in known if known[peer].uplink and seconds[peer] > allowed}
+
+    @cached_property
+    def rival_commit(self) -> float:
+        """For an outer step that others may have under way: before we give up on their commit, or on their side."""
+        return 15 + 2 * self.outer_step
+
+    def _state_upload(self, span: tuple[int, int]) -> float:
+        return 8 * self._elements(span) / self._uplink
+
+    def before_moving(self, span: tuple[int, int], has_gap: bool) -> float:
+        """How long the reason for a move must last. A move costs a download, from about four holders."""
+        download = self._state_upload(span) / 4
+        return 3 + download / 4 if has_gap else 20 + 2 * download
+
+    def absent_seed(self, span: tuple[int, int]) -> float:
+        """How long the holders of the last round wait for a seed. A larger run is worth a longer wait."""
+        return 20 + self._state_upload(span)
+
+    def first_microbatch(self, stage: int) -> float:
+        """For a microbatch's way from `stage` to the loss and back, before one has been timed."""
+        run, codecs = self._run, self._run.config.compression
+        stages = run.model.stages[stage:]
+        speed = min((peer.speed for peer in self._peers.values() if peer.speed and peer.span[1] > stage), default=0)
+        compute = run.config.microbatch_tokens * sum(spec.cost for spec in stages) / speed if speed else 0
+        cut = sum(tensors.encoded_size(codec, run.boundary_shape) for codec in (codecs.activations, codecs.gradients))
+        uplink = min([self._uplink, *(peer.uplink for peer in self._peers.values() if peer.uplink)])
+        return 300 + 4 * (compute + len(stages) * cut / uplink)

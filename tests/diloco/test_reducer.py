@@ -1,0 +1,43 @@
+"""What quantisation takes from a slice's mean belongs to its pieces and to its era."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from swarm_node.codecs import deltas
+from swarm_node.diloco.messages import Part, Plan
+from swarm_node.diloco.reducer import Reducer
+from swarm_node.store.commits import CommitStore
+from swarm_node.store.state import PIECE
+from tests.simulation.toys import toy_run
+
+PIECES = 4
+
+
+def decoded(store, blob):
+    data, size = store.blobs.path(blob).read_bytes(), deltas.encoded_size("uint4", PIECE)
+    return np.concatenate([deltas.decode("uint4", data[at : at + size], PIECE) for at in range(0, len(data), size)])
+
+
+@pytest.mark.parametrize(("era", "count"), [(0, 1), (0, 2), (0, 4), (1, 1)])
+async def test_it_outlives_a_change_of_range_and_not_a_rollback(tmp_path, era, count):
+    store, rng = CommitStore(tmp_path, 1), np.random.default_rng(0)
+    board = SimpleNamespace(run=toy_run(1, PIECES * PIECE, codec="uint4"), me="me")
+    reducer = Reducer(SimpleNamespace(board=board, store=store), 0)
+
+    def delta(scale):
+        return store.blobs.write(deltas.encode("uint4", rng.normal(0, scale, PIECE)) for _ in range(PIECES))
+
+    async def mean(blobs, height, last_slices, era=0, index=0, count=1):
+        parts = {name: Part(holder="me", blobs=[blob], tokens=10) for name, blob in zip("ab", blobs, strict=True)}
+        plan = Plan(stage=0, era=era, height=height, last_slices=last_slices, parts=parts, index=index, count=count)
+        while not (reply := await reducer.reduce("me", plan)).is_final:
+            pass
+        return reply.blob
+
+    first = await mean(offers := [delta(1), delta(1)], 0, [])
+    leftover = np.mean([decoded(store, blob) for blob in offers], 0) - decoded(store, first)
+    slices = [await mean([delta(0)] * 2, 1, [first.digest], era, index, count) for index in range(count)]
+    sent_later = np.concatenate([decoded(store, blob) for blob in slices])
+    assert np.linalg.norm(sent_later - leftover * (era == 0)) < 0.15 * np.linalg.norm(leftover)
