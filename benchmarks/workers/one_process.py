@@ -14,6 +14,7 @@ from torch import Tensor
 from benchmarks.workers.bf16 import ThroughFp32
 from swarm_node.config.load import load_config
 from swarm_node.config.run import Run, Shard
+from swarm_node.config.schedule import learning_rate
 from swarm_node.config.schema import RunConfig
 from swarm_node.data.prepare import prepare_data
 from swarm_node.data.shards import open_shard, read_rows
@@ -23,7 +24,7 @@ from swarm_node.model.device import choose_device, choose_precision
 from swarm_node.model.load import load_stage
 from swarm_node.model.stage import Stage
 from swarm_node.pipeline.engine import Job, OneDevice
-from swarm_node.replica.optimizer import InnerOptimizer, learning_rate
+from swarm_node.replica.optimizer import InnerOptimizer
 
 VALIDATION_BATCH = 64
 

@@ -53,7 +53,9 @@ class TrainingConfig(Section):
     beta2: float = Field(0.95, ge=0, lt=1)
     muon_momentum: float = Field(0.8, ge=0, lt=1)
     weight_decay: float = Field(0.1, ge=0)
+    schedule: Literal["linear", "cosine", "wsd"] = "linear"
     warmup_fraction: float = Field(0.03, ge=0, le=1)
+    decay_fraction: float = Field(0.2, ge=0, le=1, description="The end of a `wsd` run, in which the rate falls.")
     final_lr_fraction: float = Field(0.05, ge=0, le=1)
     clip_norm: float = Field(1.0, ge=0, description="For each stage; 0 turns clipping off.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

@@ -1,4 +1,4 @@
-"""The inner optimizer, and the learning rate that the swarm's tokens call for."""
+"""The inner optimizer."""
 
 import math
 from collections import defaultdict
@@ -13,14 +13,6 @@ from swarm_node.config.schema import TrainingConfig
 # Keller Jordan's quintic Newton-Schulz coefficients, as in torch.optim.Muon.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ELEMENTS_A_BATCH = 1 << 22
-
-
-def learning_rate(config: TrainingConfig, tokens: int) -> float:
-    """Linear warm-up, then linear decay."""
-    done, warmup = min(1, tokens / config.total_tokens), config.warmup_fraction
-    if done < warmup or warmup == 1:
-        return config.lr * done / warmup
-    return config.lr * (1 - (1 - config.final_lr_fraction) * (done - warmup) / (1 - warmup))
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,11 +11,12 @@ import safetensors
 import torch
 from torch import Tensor
 
+from swarm_node.config.schedule import learning_rate
 from swarm_node.config.schema import Precision, TrainingConfig
 from swarm_node.model.gradients import sum_gradients_in
 from swarm_node.model.memory import PIECE
 from swarm_node.model.stage import Stage
-from swarm_node.replica.optimizer import InnerOptimizer, Optimizer, learning_rate
+from swarm_node.replica.optimizer import InnerOptimizer, Optimizer
 
 log = logging.getLogger(__name__)
 

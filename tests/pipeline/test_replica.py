@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from swarm_node.config.schema import TrainingConfig
-from swarm_node.replica.optimizer import InnerOptimizer, learning_rate
+from swarm_node.replica.optimizer import InnerOptimizer
 from swarm_node.replica.replica import Replica, Step
 
 
@@ -100,8 +100,3 @@ def test_muon_follows_torchs(shape):
         optimizer.step(0.1)
         reference.step()
     torch.testing.assert_close(ours, theirs.detach(), atol=0.005, rtol=0)  # torch's rounds to bf16
-
-
-def test_the_rate_warms_up_and_decays_with_tokens():
-    config = TrainingConfig(total_tokens=1000, lr=2, warmup_fraction=0.1, final_lr_fraction=0.25)
-    assert [learning_rate(config, tokens) for tokens in (50, 100, 550, 1000, 2000)] == [1, 2, 1.25, 0.5, 0.5]
