@@ -1,6 +1,7 @@
 """What a peer says about itself: to the swarm, to its folder and to its volunteer."""
 
 import logging
+import time
 
 from swarm_node import timing
 from swarm_node.model.device import memory_in_use
@@ -8,6 +9,7 @@ from swarm_node.node.hosting import Hosting
 from swarm_node.node.member import Member
 from swarm_node.node.status import Status
 from swarm_node.pipeline.meter import Meter
+from swarm_node.pipeline.speedometer import Speedometer
 from swarm_node.replica.compute import Compute
 from swarm_node.roster.heartbeat import MAX_REASON, Gauges, Report
 
@@ -21,6 +23,7 @@ class Reporter:
         self._board = member.board
         self._compute = compute
         self._meter = meter
+        self._speedometer = Speedometer()
         self._device_name = device_name[:100]
 
     def report(self, hosting: Hosting | None) -> Status:
@@ -42,9 +45,10 @@ class Reporter:
     def _tell_the_swarm(self, hosting: Hosting | None) -> None:
         member, meter, local = self._member, self._meter, self._board.local
         credits = [sync.held.header.credits.get(self._board.me, 0) for sync in member.syncs if sync.held]
+        idle = self._why_idle(hosting)
         report = Report(
             device=self._device_name,
-            tokens_per_second=meter.sample_rate(),
+            tokens_per_second=self._speedometer.read(time.monotonic(), meter.tokens, bool(idle)),
             accepted=max([local.report.accepted, *credits]),
             loss=meter.loss,
             validation=meter.validation,
@@ -54,7 +58,7 @@ class Reporter:
             discarded=max(sync.discarded for sync in member.syncs),
             duplicates=meter.duplicates,
             dropped=meter.dropped,
-            idle=self._why_idle(hosting)[:MAX_REASON],
+            idle=idle[:MAX_REASON],
             gauges=hosting.gauges if hosting else Gauges(),
         )
         local.set_report(report, meter.witnessed())

@@ -1,11 +1,9 @@
 """Counts of the microbatches that a peer has worked on."""
 
 import time
-from collections import Counter, deque
+from collections import Counter
 
 from swarm_node.roster.heartbeat import MAX_WITNESSED
-
-_RATE_SECONDS = 10
 
 
 class Meter:
@@ -18,7 +16,6 @@ class Meter:
         self.last_backward: float | None = None
         self.loss: float | None = None
         self.validation: tuple[int, float] | None = None
-        self._recent: deque[tuple[float, int]] = deque()
         self._round = 0
         self._witnessed: tuple[Counter[str], Counter[str]] = Counter(), Counter()
 
@@ -35,13 +32,3 @@ class Meter:
 
     def witnessed(self) -> dict[str, int]:
         return dict((self._witnessed[0] + self._witnessed[1]).most_common(MAX_WITNESSED))
-
-    def sample_rate(self) -> float:
-        """Tokens a second of late: over ten seconds, or as long as the last eight microbatches took."""
-        now = time.monotonic()
-        if not self._recent or self._recent[-1][1] != self.tokens:
-            self._recent.append((now, self.tokens))
-        while len(self._recent) > 8 and now - self._recent[0][0] > _RATE_SECONDS:
-            self._recent.popleft()
-        since, tokens = self._recent[0]
-        return (self.tokens - tokens) / (now - since) if now > since else 0
