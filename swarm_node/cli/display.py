@@ -3,6 +3,7 @@
 import datetime
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -29,7 +30,7 @@ def headline(status: Fields) -> str:
     if status["state"] == "waiting":
         parts.append(f"waiting: {printable(status['reason'] or '')}")
     elif status["state"] == "finished":
-        parts.append("finished")
+        parts.append("finished" if status["tokens"] >= status["total_tokens"] else "stopped")
     elif status["seconds_left"] is not None:
         left = datetime.timedelta(seconds=round(min(status["seconds_left"], 1e12)))
         parts += [f"{status['tokens_per_second']:,.0f} tokens/s", f"{left} left"]
@@ -95,19 +96,26 @@ def progress() -> Iterator[Progress]:
     if not sys.stdout.isatty():
         yield Progress(None)
         return
-    with Live(console=Console(markup=False, highlight=False, emoji=False, soft_wrap=True), auto_refresh=False) as live:
+    with Live(console=Console(markup=False, highlight=False, emoji=False), auto_refresh=False) as live:
         yield Progress(live)
 
 
 def block_map(status: Fields) -> RenderableType:
     stages = status["stages"]
-    table = Table("peer", "blocks", "", "round", "tokens", "tokens/s", "link", "device", "", box=None, pad_edge=False)
+    width = 2 if len(stages) <= 8 else 1
+    table = Table("peer", "blocks", "", "round", "tokens", "tokens/s", "link", "device", box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    remarks: dict[str, list[str]] = defaultdict(list)  # under the table, where each has a whole line
     for peer in sorted(status["peers"], key=lambda peer: (peer["blocks"] or (1e9, 0), peer["name"])):
         lo, hi = peer["blocks"] or (0, 0)
-        cells = "".join("██" if lo <= stage["blocks"][0] < hi else "··" for stage in stages[:32])
-        note = f"flagged in {peer['flagged_rounds']} recent rounds" if peer["flagged_rounds"] else peer["idle"] or ""
+        cells = "".join(width * ("█" if lo <= stage["blocks"][0] < hi else "·") for stage in stages[:32])
+        if peer["flagged_rounds"]:
+            remarks[f"Flagged in {peer['flagged_rounds']} recent rounds"].append(peer["name"])
+        if peer["idle"]:
+            remarks[f"Idle ({peer['idle']})"].append(peer["name"])
         row = (peer["name"], _blocks(peer["blocks"]), cells, "" if peer["round"] is None else str(peer["round"]))
-        row += (f"{peer['tokens']:,}", f"{peer['tokens_per_second']:,.0f}", peer["link"], peer["device"], note)  # type: ignore[assignment]
+        row += (f"{peer['tokens']:,}", f"{peer['tokens_per_second']:,.0f}", peer["link"], peer["device"])  # type: ignore[assignment]
         table.add_row(*(Text(printable(cell)) for cell in row))
     slowest = min(stages, key=lambda stage: stage["tokens_per_second"])
     bare = [stage for stage in stages if not stage["replicas"]]
@@ -116,7 +124,8 @@ def block_map(status: Fields) -> RenderableType:
         notes = []
     elif not notes and len(stages) > 1:
         notes.append(f"The slowest stage is blocks {_blocks(slowest['blocks'])}.")
-    lines = [Text(printable(note)) for note in (*notes, *status["warnings"])]
+    about_peers = [f"{remark}: {', '.join(names)}" for remark, names in remarks.items()]
+    lines = [Text(printable(note)) for note in (*about_peers, *notes, *status["warnings"])]
     return Group(
         Text(f"{printable(status['name'])}: {headline(status)}"), *([table] if status["peers"] else []), *lines
     )
