@@ -88,6 +88,7 @@ def seed(
     announce: options.Announce = None,
     join: Annotated[str | None, Option(metavar="ADDR", help="Be one more seed of that run. Give no CONFIG.")] = None,
     dashboard: options.Dashboard = None,
+    wandb: Annotated[str | None, Option(metavar="PROJECT", help="Log to this project of Weights & Biases.")] = None,
     overrides: options.Set = None,
     upnp: options.Upnp = False,
     upload: options.Upload = None,
@@ -112,10 +113,19 @@ def seed(
     place = Folder(settings.folder)
     is_further_seed = join or (place.charter.exists() and not place.config.exists() and not (config or overrides))
     run_config = None if is_further_seed else resolve_config(place, config, overrides or [])
+    tracker = None
+    if wandb is not None:
+        from swarm_node.dashboard.weights_and_biases import WeightsAndBiases
+
+        tracker = WeightsAndBiases(wandb, settings.folder)
 
     async def run(stop: Stop) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            recorder = stack.enter_context(contextlib.closing(Recorder(settings.folder)))
+            recorder = Recorder(settings.folder)
+            if tracker:
+                recorder.followers.append(tracker.write)
+                stack.callback(tracker.close)
+            stack.callback(recorder.close)
             if endpoint and listener:
                 from swarm_node.dashboard.server import serve
 

@@ -47,6 +47,13 @@ class Sample(BaseModel):
         shared = status.model_dump(include=set(cls.model_fields) - {"format", "peers"})
         return cls(time=now, peers=len(status.peers), **shared)
 
+    def scalars(self, last: "Sample | None") -> dict[str, float]:
+        """For charts, by tag. A validation loss is given once."""
+        scalars = {tag: getattr(self, field) for field, tag in _TAGS.items()}
+        if last is None or last.validation_round != self.validation_round:
+            scalars["loss/validation"] = self.validation_loss
+        return {tag: value for tag, value in scalars.items() if value is not None}
+
 
 def _append(path: Path, record: bytes) -> None:
     with path.open("ab", buffering=0) as file:
@@ -92,13 +99,9 @@ class TensorBoard:
         went_back = is_sure and step < self._highest_step
         if went_back:
             events.append(_drop_from(step + 1, sample))
-        scalars = {tag: getattr(sample, field) for field, tag in _TAGS.items()}
-        if last is None or last.validation_round != sample.validation_round:
-            scalars["loss/validation"] = sample.validation_loss
         events.append(event := event_pb2.Event(wall_time=sample.time, step=step))
-        for tag, value in scalars.items():
-            if value is not None:
-                event.summary.value.add(tag=tag, simple_value=value)
+        for tag, value in sample.scalars(last).items():
+            event.summary.value.add(tag=tag, simple_value=value)
         _append(self._path, b"".join(_framed(event.SerializeToString()) for event in events))
         self._last, self._highest_step = sample, step if went_back else max(step, self._highest_step)
 

@@ -23,6 +23,7 @@ class Recorder:
     def __init__(self, folder: Path, clock: Callable[[], float] = time.time) -> None:
         self.status: Status | None = None
         self.history: History | None = None
+        self.followers: list[Callable[[Status, Sample], None]] = []  # told of each sample that is written
         self._folder = folder
         self._clock = clock
         self._tensorboard = TensorBoard(folder / "tensorboard")
@@ -67,11 +68,13 @@ class Recorder:
         return sample.tokens != last.tokens and abs(sample.time - last.time) >= _SAMPLE_SECONDS
 
     def _write(self, sample: Sample) -> None:
-        assert self.history
+        assert self.history and self.status
         self._written, history = sample, self.history.model_dump_json().encode()
         self._attempt("metrics.jsonl", lambda path: append_line(path, sample))
         self._attempt("tensorboard", lambda _: self._tensorboard.write(sample))
         self._attempt("history.json", lambda path: write_atomically(path, history, durable=False))
+        for follower in self.followers:
+            follower(self.status, sample)
 
     def _attempt(self, name: str, write: Callable[[Path], None]) -> None:
         try:
