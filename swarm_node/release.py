@@ -6,6 +6,7 @@ import shlex
 from urllib.parse import urlsplit
 
 VERSION = "0.2.0"
+OF_EARLIER_PROTOCOLS = {1: "0.1.0"}  # the last release that spoke each
 FROM_A_CHECKOUT = "pip install ."
 
 

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
+from swarm_node import release
 from swarm_node.aio import Pace, now
 from swarm_node.errors import BadData
 from swarm_node.net.address import is_relayed
@@ -37,6 +38,23 @@ class Refused(CallFailed):
 
 class NotAdmitted(Refused):
     """The peer does not accept us at all: another run, another version, or no valid invitation."""
+
+
+class OtherRelease(NotAdmitted):
+    """The peer speaks another version of the protocol."""
+
+    def __init__(self, version: int, reason: str) -> None:
+        self.is_newer = version > VERSION
+        known = release.OF_EARLIER_PROTOCOLS.get(version)
+        super().__init__(_advice(known, version, VERSION) if known else reason)
+
+
+def _advice(name: str, version: int, callers_version: int) -> str:
+    """A release's name and no command: a caller should never paste what a stranger has sent."""
+    versions = f"protocol version {callers_version} met version {version}"
+    if callers_version < version:
+        return f"it runs swarm-node {name}, which is newer ({versions}); install {name} and run the same command again"
+    return f"it runs swarm-node {name}, which is older ({versions}); install {name}, or wait for the run to be upgraded"
 
 
 @dataclass(frozen=True)
@@ -179,7 +197,8 @@ class Rpc:
             envelope, size = await read_head(line.stream.reader)
             line.credential = envelope.credential or line.credential
             if envelope.method == "closed":
-                raise NotAdmitted(printable(envelope.error or ""))
+                why = printable(envelope.error or "")
+                raise NotAdmitted(why) if envelope.version == VERSION else OtherRelease(envelope.version, why)
             if reason := self._mismatch(envelope) or self.gate.refusal(peer, line.credential):
                 raise BadData(f"we turned it away: {reason}")
             if size > max_payload:
@@ -210,7 +229,7 @@ class Rpc:
 
     def _mismatch(self, envelope: Envelope) -> str | None:
         if envelope.version != VERSION:
-            return f"protocol version {envelope.version} met version {VERSION}; install the organiser's release"
+            return _advice(release.VERSION, VERSION, envelope.version)
         if envelope.run and self.gate.run and envelope.run != self.gate.run:
             return ANOTHER_RUN
         return None

@@ -8,6 +8,8 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import Field
+
 from swarm_node import aio
 from swarm_node.errors import BadData, UserError
 from swarm_node.net.access import MAX_RUN_BYTES, Access, Charter
@@ -24,7 +26,14 @@ from swarm_node.text import printable
 
 log = logging.getLogger(__name__)
 
-JOIN = Method("join", Message, Message, rate=1)
+
+class Welcome(Message):
+    """Its payload is the signed run."""
+
+    release: str = Field("", pattern=r"^[\w.+]{0,32}$")
+
+
+JOIN = Method("join", Message, Welcome, rate=1)
 JOIN_SECONDS = 25
 _JOIN_FILE_SECONDS = 3600
 
@@ -41,27 +50,27 @@ class Node:
         self.network.book |= address.entries
         failed: set[str] = set()
 
-        async def ask(peer: str) -> tuple[str, bytes]:
+        async def ask(peer: str) -> tuple[str, Welcome]:
             while True:
                 try:
-                    return peer, (await self.network.rpc.call(peer, JOIN, Message(), 300, MAX_RUN_BYTES)).payload
+                    return peer, await self.network.rpc.call(peer, JOIN, Message(), 300, MAX_RUN_BYTES)
                 except NotAdmitted as refusal:
                     raise UserError(f"The swarm refused this peer: {refusal}.") from refusal
                 except CallFailed:
                     failed.add(peer)
                     await asyncio.sleep(1)
 
-        async def give_up() -> tuple[str, bytes]:
+        async def give_up() -> tuple[str, Welcome]:
             await asyncio.sleep(seconds or JOIN_SECONDS)
             while len(failed) < len(address.entries):  # one may be sending a large run over a slow link
                 await asyncio.sleep(1)
             raise UserError(why_unanswered(address.entries, self.network.replaced))
 
-        peer, data = await aio.first(*map(ask, address.entries), give_up())
+        peer, welcome = await aio.first(*map(ask, address.entries), give_up())
         try:
-            charter = Charter.open(data)
+            charter = Charter.open(welcome.payload)
         except BadData as error:
-            raise UserError(f"Cannot join: {error}. Install the organiser's release.") from error
+            raise UserError(f"Cannot join: {error}. Install the seed's release, {welcome.release}.") from error
         if not leads_to(address, charter):
             raise UserError("The run at that address is not signed by it. Copy the whole line from join.txt.")
         return peer, charter

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from swarm_node import aio, timing
+from swarm_node import aio, release, timing
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.stages import StageSyncs
 from swarm_node.errors import BadData, UserError
@@ -21,7 +21,7 @@ from swarm_node.net.access import Charter
 from swarm_node.net.address import JoinAddress
 from swarm_node.net.rpc import Caller, Method
 from swarm_node.net.wire import Message
-from swarm_node.node.joining import JOIN, Node, leads_to, read_address, stored_charter
+from swarm_node.node.joining import JOIN, Node, Welcome, leads_to, read_address, stored_charter
 from swarm_node.node.presence import Presence
 from swarm_node.node.status import Status, describe
 from swarm_node.roster.board import Board
@@ -188,8 +188,8 @@ class Member:
         if self.roster.refusal and len(self.board.view.beats) == 1:
             raise UserError(f"The swarm refused this peer: {self.roster.refusal}.")
 
-    async def _on_join(self, caller: Caller, request: Message) -> Message:
-        return Message(payload=self.charter.signed.pack())
+    async def _on_join(self, caller: Caller, request: Message) -> Welcome:
+        return Welcome(release=release.VERSION, payload=self.charter.signed.pack())
 
     async def _on_status(self, caller: Caller, request: Message) -> Message:
         return Message(payload=self.status().model_dump_json().encode())

@@ -14,7 +14,7 @@ from swarm_node.errors import BadData
 from swarm_node.net.access import MAX_ORDERS_BYTES, Access
 from swarm_node.net.address import Addresses, best_first
 from swarm_node.net.network import Network
-from swarm_node.net.rpc import ANOTHER_RUN, Caller, CallFailed, Method, NotAdmitted, Refused
+from swarm_node.net.rpc import ANOTHER_RUN, Caller, CallFailed, Method, NotAdmitted, OtherRelease, Refused
 from swarm_node.net.wire import Message, PeerId
 from swarm_node.roster.board import Board
 from swarm_node.roster.heartbeat import Heartbeat
@@ -49,6 +49,7 @@ class _Member:
     failures: int = 0
     told: int = -1
     suspect: bool = False
+    other_release: bool = False
     wake: aio.Signal = field(default_factory=aio.Signal)
     tried: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -143,7 +144,9 @@ class Roster:
             return True
         except CallFailed as error:
             log.debug("heartbeat failed: %s", error)
-            if isinstance(error, NotAdmitted) and member.was_alive and ANOTHER_RUN not in str(error):
+            if isinstance(error, OtherRelease):
+                self._note_release(peer, member, error)
+            elif isinstance(error, NotAdmitted) and member.was_alive and ANOTHER_RUN not in str(error):
                 self.refusal = str(error)
             took = aio.now() - started
             if member.heard > started or took > SILENCE_SECONDS + 2:  # it called us, or we were the frozen one
@@ -156,6 +159,17 @@ class Roster:
             return False
         finally:
             member.tried.set()
+
+    def _note_release(self, peer: str, member: _Member, error: OtherRelease) -> None:
+        """Only a seed that has moved on sends a peer away. Else whoever upgraded first, or last, could end a run."""
+        is_seed = self.board.local.seed
+        if member.lasting and error.is_newer and not is_seed:
+            self.refusal = str(error)
+        if not member.other_release and member.lasting and not is_seed:
+            log.warning("Seed %s does not take this peer: %s.", short(peer), error)
+        elif not member.other_release and is_seed:
+            log.info("Node %s is away: it runs %s release.", short(peer), "a newer" if error.is_newer else "an older")
+        member.other_release = True
 
     def _lose(self, peer: str, member: _Member) -> None:
         beat = self.board.view.beats[peer]
