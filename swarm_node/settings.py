@@ -17,6 +17,7 @@ class NodeSettings:
     invite: str | None = None
     upnp: bool = False
     upload: int | None = None  # bytes a second
+    folder_is_default: bool = False  # so a second run may get a folder inside it
 
 
 @dataclass(frozen=True)

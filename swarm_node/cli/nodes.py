@@ -54,8 +54,17 @@ def peer(
     if join is None:
         raise UserError("Give --join the address from the organiser, or try `swarm-node local`. See --help.")
     rate = options.size(upload, "--upload")
+    source = context.get_parameter_source("folder")
     settings = NodeSettings(
-        folder.expanduser(), join, tuple(listen or ()), tuple(announce or ()), name, invite, upnp, rate
+        folder.expanduser(),
+        join,
+        tuple(listen or ()),
+        tuple(announce or ()),
+        name,
+        invite,
+        upnp,
+        rate,
+        folder_is_default=not source or source.name != "COMMANDLINE",
     )
     resources = Resources(
         device=device,
@@ -175,10 +184,17 @@ def local(
 
 def health(folder: options.Dir = options.PEER_DIR) -> None:
     """Exit 0 if the node in a folder is alive. For container health checks."""
-    path = folder.expanduser() / "status.json"
-    if not path.exists() or time.time() - path.stat().st_mtime > _HEALTHY_SECONDS:
+    from swarm_node.store.folder import folders_in
+
+    live = [place for place in folders_in(folder.expanduser()) if _is_fresh(place.status)]
+    if not live:
         raise UserError(f"No node has reported in {folder} for {_HEALTHY_SECONDS} s. Read its log.")
-    lines = path.with_name("stats.jsonl").read_bytes().split(b"\n")[:-1]
-    if lines and json.loads(lines[-1]).get("stalled"):
-        raise UserError(f"The compute thread of the peer in {folder} has hung. Restart it.")
+    for place in live:
+        lines = place.stats.read_bytes().split(b"\n")[:-1]
+        if lines and json.loads(lines[-1]).get("stalled"):
+            raise UserError(f"The compute thread of the peer in {place.path} has hung. Restart it.")
     print("alive")
+
+
+def _is_fresh(path: Path) -> bool:
+    return path.exists() and time.time() - path.stat().st_mtime <= _HEALTHY_SECONDS

@@ -151,6 +151,8 @@ class Member:
         if status.state == "finished" and not any(seed.finished for seed in seeds):
             status.state = "waiting"  # an export that followed now would miss the last round
             status.reason = "a seed is fetching the last round" if seeds else "no seed is there to take the last round"
+        elif status.reason and not seeds and len(view.beats) == 1:
+            status.reason = f"neither a seed nor another peer answers, and {status.reason}"
         return status
 
     def record(self, status: Status, **fields: Any) -> None:

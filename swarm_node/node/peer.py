@@ -18,6 +18,7 @@ from swarm_node.model.nf4 import require_bitsandbytes
 from swarm_node.net.rpc import Caller
 from swarm_node.node.capacity import Capacity
 from swarm_node.node.farewell import farewell
+from swarm_node.node.home import folder_for
 from swarm_node.node.hosting import Hosting
 from swarm_node.node.joining import open_node, read_address
 from swarm_node.node.member import Member, find_run
@@ -54,15 +55,16 @@ async def run_peer(
     """Returns when the run is finished, or within the time that `stop` gives."""
     if resources.threads:
         torch.set_num_threads(resources.threads)
-    devices, folder = choose_devices(resources.device), Folder(settings.folder)
+    devices = choose_devices(resources.device)
     if resources.parallel and len(devices) == 1:
         raise UserError("--parallel needs several devices. List them, as in --device cuda:0,cuda:1.")
     limit_memory(devices[0], resources.memory)
     async with contextlib.AsyncExitStack() as stack:
 
         async def enter() -> Peer:
-            if settings.join:
-                await read_address(settings.join)
+            address = await read_address(settings.join) if settings.join else None
+            has_choice = settings.folder_is_default
+            folder = folder_for(settings.folder, address) if address and has_choice else Folder(settings.folder)
             stack.enter_context(folder.locked())
             node = await stack.enter_async_context(open_node(settings, folder))
             charter, entries = await find_run(node, settings)
@@ -70,7 +72,9 @@ async def run_peer(
                 require_bitsandbytes()
             capacity = Capacity(charter.run, resources, devices, folder.path)
             member = await stack.enter_async_context(Member.enter(node, charter, entries, settings.name, seed=False))
-            log.info("Joined %s with %s.", printable(charter.run.config.name), device_name(*devices))
+            log.info(
+                "Joined %s with %s, in %s.", printable(charter.run.config.name), device_name(*devices), folder.path
+            )
             return Peer(member, capacity, watch)
 
         if peer := await aio.unless(stop, enter()):

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 
-from swarm_node import aio
+from swarm_node import aio, timing
 from swarm_node.net.address import is_relayed
 from swarm_node.net.directory import RECORD_SECONDS, Directory
 from swarm_node.net.rpc import CallFailed
@@ -28,6 +28,8 @@ class Presence:
         self._reserved: dict[str, int] = {}
         self._daemon: object = None
         self._told_of_replacement = False
+        self._seed_heard = aio.now()
+        self._told_of_absence = False
 
     def _relays(self) -> dict[str, int]:
         beats = self._board.view.beats
@@ -77,6 +79,7 @@ class Presence:
             others = [peer for peer in self._board.view.beats if peer != self._board.me]
             if not others:
                 self._tell_of_replacement()
+            self._tell_of_absent_seed()
             relayed = self._reachable is False and not all(map(self._network.rpc.is_direct, others))
             self._board.local.set_relayed(relayed)
 
@@ -87,6 +90,15 @@ class Presence:
             self._told_of_replacement = True
             entry = {charter.organiser: network.book.get(charter.organiser, [])}
             log.warning("%s", why_unanswered(entry, network.replaced))
+
+    def _tell_of_absent_seed(self) -> None:
+        if any(beat.seed for beat in self._board.view.beats.values()):
+            if self._told_of_absence:
+                log.info("A seed is back.")
+            self._seed_heard, self._told_of_absence = aio.now(), False
+        elif aio.now() - self._seed_heard > timing.SILENCE_SECONDS and not self._told_of_absence:
+            self._told_of_absence = True
+            log.warning("No seed answers. This peer keeps trying, and trains meanwhile if the others cover the model.")
 
     async def _keep_listed(self) -> None:
         pause = 1.0

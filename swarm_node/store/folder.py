@@ -26,6 +26,11 @@ class Memo(_Versioned):
     names: dict[str, str] = {}
 
 
+def folders_in(home: Path) -> list["Folder"]:
+    """A peer's default folder, and those in it that later runs were given."""
+    return [Folder(path) for path in (home, *sorted(home.glob("runs/*")))]
+
+
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
