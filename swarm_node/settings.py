@@ -18,6 +18,7 @@ class NodeSettings:
     upnp: bool = False
     upload: int | None = None  # bytes a second
     folder_is_default: bool = False  # so a second run may get a folder inside it
+    may_relay: bool = True
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,4 @@ class Resources:
     blocks: tuple[int, int] | None = None
     stages: tuple[int, int] | None = None
     parallel: Parallel | None = None
+    duty: float = 1  # the share of the time in which the device may work

@@ -47,6 +47,9 @@ def peer(
     stop_timeout: Annotated[
         str, Option(metavar="DURATION", help="The time to hand work over after SIGTERM, such as 10m.")
     ] = "10s",
+    hours: Annotated[str | None, Option(metavar="FROM-TO", help="Work only then, such as 22:00-07:00.")] = None,
+    duty: Annotated[str, Option(metavar="SHARE", help="Let the device work this share of the time.")] = "100%",
+    traffic: Annotated[str | None, Option(metavar="SIZE", help="Cap a month's traffic, up and down together.")] = None,
 ) -> None:
     """Train one language model with other volunteers. To help: swarm-node --join ADDR"""
     if context.invoked_subcommand:
@@ -65,6 +68,7 @@ def peer(
         upnp,
         rate,
         folder_is_default=not source or source.name != "COMMANDLINE",
+        may_relay=traffic is None,  # what the daemon relays, we cannot count
     )
     resources = Resources(
         device=device,
@@ -76,16 +80,27 @@ def peer(
         max_blocks=max_blocks,
         blocks=options.interval(blocks, "--blocks"),
         stages=options.interval(stages, "--stages"),
+        duty=options.share(duty, "--duty"),
     )
     seconds = options.duration(stop_timeout, "--stop-timeout")
+    shift = None
+    if hours is not None or traffic is not None:
+        from swarm_node.cli.limits import begin_shift
+
+        shift = begin_shift(settings, hours, traffic)
     from swarm_node.cli.display import progress
     from swarm_node.node.peer import run_peer
 
     async def run(stop: Stop) -> None:
         with progress() as bar:
-            await run_peer(
-                settings, resources, stop, lambda status, me: bar.show(status.model_dump(), me), bar.handing_over
-            )
+
+            def watch(status: "Status", me: str) -> None:
+                bar.show(status.model_dump(), me)
+                if shift:
+                    shift.see(status, me)
+
+            work = run_peer(settings, resources, stop, watch, bar.handing_over)
+            await (shift.bound(work, stop) if shift else work)
 
     run_node(run, seconds)
 
@@ -184,16 +199,17 @@ def local(
 
 def health(folder: options.Dir = options.PEER_DIR) -> None:
     """Exit 0 if the node in a folder is alive. For container health checks."""
+    from swarm_node.cli.shifts import RESTING
     from swarm_node.store.folder import folders_in
 
     live = [place for place in folders_in(folder.expanduser()) if _is_fresh(place.status)]
-    if not live:
+    if not live and not _is_fresh(folder.expanduser() / RESTING):
         raise UserError(f"No node has reported in {folder} for {_HEALTHY_SECONDS} s. Read its log.")
     for place in live:
         lines = place.stats.read_bytes().split(b"\n")[:-1]
         if lines and json.loads(lines[-1]).get("stalled"):
             raise UserError(f"The compute thread of the peer in {place.path} has hung. Restart it.")
-    print("alive")
+    print("alive" if live else "resting")
 
 
 def _is_fresh(path: Path) -> bool:

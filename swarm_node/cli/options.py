@@ -52,3 +52,10 @@ def duration(text: str, flag: str) -> float:
     if not match:
         raise UserError(f"{flag} {printable(text)!r} is not a duration. Write a number and s, m, h, d or w, as in 30d.")
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[match[2]]
+
+
+def share(text: str, flag: str) -> float:
+    match = re.fullmatch(r"\s*(\d{1,3}(?:\.\d+)?)\s*%\s*", text)
+    if not match or not 1 <= float(match[1]) <= 100:
+        raise UserError(f"{flag} {printable(text)!r} is not a share. Write one from 1% to 100%, such as 50%.")
+    return float(match[1]) / 100

@@ -73,11 +73,13 @@ def run_node(node: Callable[[Stop], Awaitable[None]], stop_timeout: float = DEFA
     """
 
     async def main() -> None:
-        loop, stop = asyncio.get_running_loop(), Stop()
+        loop, stop, signalled = asyncio.get_running_loop(), Stop(), False
 
         def on_signal(number: int) -> None:
-            if stop.is_set() and number != signal.SIGHUP:
+            nonlocal signalled
+            if signalled and number != signal.SIGHUP:
                 _end_now(130, stop)
+            signalled = True
             if number == signal.SIGINT and sys.stdin is not None and sys.stdin.isatty():
                 log.info("Stopping in good order. Press Ctrl-C again to exit at once.")
                 stop.request(math.inf)
@@ -88,7 +90,7 @@ def run_node(node: Callable[[Stop], Awaitable[None]], stop_timeout: float = DEFA
         def watch_parent(pid: int) -> None:
             if os.getppid() == pid:
                 loop.call_later(1, watch_parent, pid)
-            elif not stop.is_set():
+            elif not signalled:
                 on_signal(signal.SIGTERM)
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -144,6 +144,9 @@ class Rpc:
             finally:
                 self._bulk_deadlines[peer].pop(timeout, None)
 
+    def _count_received(self, size: int) -> None:
+        self.bytes_received += size
+
     def _on_frame(self, peer: str, bulk: bool) -> None:
         self._heard[peer] = now()
         for timeout, seconds in self._bulk_deadlines[peer].items() if bulk else ():
@@ -194,7 +197,7 @@ class Rpc:
         self._calling[peer].add(line)
         try:
             await self._send(line, method.traffic, request, method=method.name)
-            envelope, size = await read_head(line.stream.reader)
+            envelope, size = await read_head(line.stream.reader, self._count_received)
             line.credential = envelope.credential or line.credential
             if envelope.method == "closed":
                 why = printable(envelope.error or "")
@@ -271,7 +274,7 @@ class Rpc:
     async def _answer(self, line: _Line) -> None:
         stream = line.stream
         async with asyncio.timeout(2 * _IDLE_SECONDS):
-            envelope, size = await read_head(stream.reader)
+            envelope, size = await read_head(stream.reader, self._count_received)
         line.credential = envelope.credential or line.credential
         if reason := self._mismatch(envelope) or self.gate.refusal(stream.peer, line.credential):
             raise NotAdmitted(reason)

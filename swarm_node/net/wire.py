@@ -2,6 +2,7 @@
 
 import asyncio
 import struct
+from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import msgpack
@@ -74,9 +75,12 @@ def frame_head(envelope: Envelope, payload_size: int) -> bytes:
     return _LENGTHS.pack(len(header), payload_size) + header
 
 
-async def read_head(reader: asyncio.StreamReader) -> tuple[Envelope, int]:
+async def read_head(
+    reader: asyncio.StreamReader, count: Callable[[int], None] = lambda size: None
+) -> tuple[Envelope, int]:
     """The next header, and the size of the payload behind it, which the caller must check before it reads."""
     header_size, payload_size = _LENGTHS.unpack(await reader.readexactly(_LENGTHS.size))
     if header_size > MAX_HEADER_BYTES:
         raise BadData(f"a header of {header_size} bytes")
+    count(_LENGTHS.size + header_size)
     return unpack(Envelope, await reader.readexactly(header_size)), payload_size

@@ -44,6 +44,7 @@ class Node:
     identity: Identity
     access: Access
     network: Network
+    may_relay: bool = True
 
     async def fetch_charter(self, address: JoinAddress, seconds: float | None = None) -> tuple[str, Charter]:
         """The run, from whichever entry answers first."""
@@ -163,7 +164,7 @@ async def open_node(settings: NodeSettings, folder: Folder, mode: Mode = "plain"
         network = Network(options, access, settings.upload)
         try:
             await network.start()
-            yield Node(folder, identity, access, network)
+            yield Node(folder, identity, access, network, settings.may_relay)
         finally:
             await network.stop()
 

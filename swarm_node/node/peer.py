@@ -31,6 +31,7 @@ from swarm_node.pipeline.payloads import Payloads
 from swarm_node.pipeline.reader import reading_order
 from swarm_node.pipeline.worker import BUSY
 from swarm_node.replica.compute import Compute, OutOfMemory
+from swarm_node.replica.duty import PacedCompute
 from swarm_node.settings import NodeSettings, Resources
 from swarm_node.stop import Stop
 from swarm_node.store.folder import Folder
@@ -75,21 +76,23 @@ async def run_peer(
             log.info(
                 "Joined %s with %s, in %s.", printable(charter.run.config.name), device_name(*devices), folder.path
             )
-            return Peer(member, capacity, watch)
+            return Peer(member, capacity, watch, resources.duty)
 
         if peer := await aio.unless(stop, enter()):
             await peer.run(stop, handing_over)
 
 
 class Peer:
-    def __init__(self, member: Member, capacity: Capacity, watch: Watcher) -> None:
+    def __init__(self, member: Member, capacity: Capacity, watch: Watcher, duty: float = 1) -> None:
         self._member = member
         self._board = member.board
         self._capacity = capacity
         self._watch = watch
+        self._duty = duty
         self._placer = Placer(member.board, capacity)
         # Several devices each have a process, and this one only waits for them.
-        self._compute = Compute(torch.device("cpu") if capacity.crew else capacity.devices[0])
+        device = torch.device("cpu") if capacity.crew else capacity.devices[0]
+        self._compute = Compute(device) if duty == 1 else PacedCompute(device, duty, hurry=lambda: self._quitting)
         self._cache = FileCache(member.board, member.transfer, member.files)
         self._meter = Meter()
         self._hosting: Hosting | None = None
@@ -103,7 +106,7 @@ class Peer:
         try:
             devices = self._capacity.devices
             peak = await asyncio.to_thread(measure_speed, devices[0], self._capacity.precision)
-            self._board.local.set_speed(len(devices) * peak * _MODEL_SHARE_OF_PEAK)
+            self._board.local.set_speed(len(devices) * peak * _MODEL_SHARE_OF_PEAK * self._duty)
             tasks.spawn(self._keep_reporting())
             tasks.spawn(self._keep_stocked())
             hosting = tasks.spawn(self._keep_hosting())

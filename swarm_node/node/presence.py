@@ -59,7 +59,7 @@ class Presence:
             log.warning("This clock is %.0f s off the swarm's. Training works; setting it helps discovery.", abs(error))
         if not self._reachable:
             log.info("This machine takes no incoming connections, so peers will reach it through a relay.")
-        elif self._network.is_public:
+        elif self._network.is_public and self._node.may_relay:
             await self._network.become_relay()
         self._daemon = None
 

@@ -1,0 +1,60 @@
+"""`--traffic`: a cap on the bytes that a peer sends and receives in a calendar month."""
+
+import contextlib
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, NonNegativeInt
+
+from swarm_node.cli.shifts import Rest
+from swarm_node.errors import UserError
+from swarm_node.store.files import write_atomically
+from swarm_node.text import size_text
+
+_SHARE_FOR_WORK = 0.9  # the rest is for the hand-over, and for the headers of TCP and libp2p
+_LAST_SECONDS = 10  # for a hand-over that has used that up: enough to put the work in the folder
+
+
+class _Ledger(BaseModel):
+    format: Literal[1] = 1
+    month: str
+    bytes: NonNegativeInt
+
+
+class Traffic:
+    """The count is kept in the folder, so that it outlives the process and covers every run there."""
+
+    def __init__(self, cap: int, folder: Path) -> None:
+        self._cap = cap
+        self._path = folder / "traffic.json"
+        self._counted = 0  # by this process
+        self._unsaved = 0
+
+    def count(self, total: int, now: datetime) -> None:
+        """`total` is what this process has sent and received so far."""
+        self._unsaved += total - self._counted
+        self._counted = total
+        with contextlib.suppress(OSError):  # a full disk
+            ledger = _Ledger(month=f"{now:%Y-%m}", bytes=self._used(now))
+            write_atomically(self._path, ledger.model_dump_json().encode(), durable=False)
+            self._unsaved = 0
+
+    def rest(self, now: datetime) -> Rest | None:
+        used = self._used(now)
+        if used < _SHARE_FOR_WORK * self._cap:
+            return None
+        why = f"{size_text(used)} of this month's --traffic of {size_text(self._cap)} is used"
+        until = f"{now.replace(day=1) + timedelta(days=31):1 %B}"
+        return Rest(why, until) if used < self._cap else Rest(why, until, _LAST_SECONDS)
+
+    def _used(self, now: datetime) -> int:
+        try:
+            ledger = _Ledger.model_validate_json(self._path.read_bytes())
+        except FileNotFoundError:
+            return self._unsaved
+        except ValueError as error:
+            raise UserError(
+                f"{self._path} is damaged or from a newer release. Delete it to count this month's traffic from 0."
+            ) from error
+        return self._unsaved + (ledger.bytes if ledger.month == f"{now:%Y-%m}" else 0)
