@@ -1,0 +1,32 @@
+# Keeps one preemptible cloud GPU joined to a run. It has not been tried on any cloud: see docs/deploy.md.
+# From the root of a checkout of the run's release:
+#
+#     sky jobs launch deploy/skypilot.yaml --env ADDR=... --env FLAGS="--name alice"
+
+name: swarm-node
+workdir: .
+
+resources:
+  accelerators: {"L4:1", "A10G:1", "T4:1"}  # the cheapest that is on offer
+  use_spot: true
+  disk_size: 100
+  ports: 31337  # so that the others need no relay to reach it
+  job_recovery:
+    max_restarts_on_errors: 10  # a preemption is not an error, and is always recovered from
+
+envs:
+  ADDR: null  # required
+  FLAGS: ""
+
+secrets:
+  SWARM_NODE_INVITE: ""
+
+setup: |
+  set -e
+  python3 -m pip install uv
+  python3 -m uv venv --allow-existing --python 3.12 ~/swarm-venv
+  python3 -m uv pip install --python ~/swarm-venv --torch-backend auto --constraint constraints.txt ".[nf4]"
+
+# Some clouds give only 30 seconds' notice.
+run: |
+  exec ~/swarm-venv/bin/swarm-node --join "$ADDR" --listen /ip4/0.0.0.0/tcp/31337 --stop-timeout 25s $FLAGS
