@@ -59,6 +59,7 @@ def first_release(tmp_path):
     return partial(run_instead, tmp_path / "0.1.0")
 
 
+@pytest.mark.slow
 def test_neither_an_early_nor_a_late_upgrade_ends_the_run(swarm):
     seed, peer = swarm.seed(), swarm.peer()
     swarm.contributing(peer)
