@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# For `make gpu`. With DEVICE=cpu it tries the same commands on small models.
+DEVICE ?= cuda
 
-.PHONY: demo test lint slow
+.PHONY: demo test lint slow gpu
 
 demo: .venv/.installed
 	rm -rf runs/demo
@@ -13,6 +15,11 @@ test: .venv/.installed-dev
 
 slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow
+
+# `doctor` comes first, as the tests would only skip without a card.
+gpu: .venv/.installed-dev
+	$(BIN)/swarm-node doctor --device $(DEVICE) --dir runs
+	$(BIN)/pytest -m cuda; tests=$$?; $(BIN)/python -m benchmarks.gpu --device $(DEVICE) && exit $$tests
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -43,6 +43,22 @@ def test_lora_trains_over_a_half_precision_base(tmp_path):
     assert all(g.any() for name, g in tiny.gradients(stages, tokens.to(card)).items() if "lora_B" in name)
 
 
+def test_a_4_bit_base_gives_the_cpus_loss_and_gradients(tmp_path):
+    card, tokens = choose_device("cuda"), tiny.rows()
+    tiny.save_pretrained(tmp_path / "source", "llama", hidden_size=128, intermediate_size=256)
+    run = tiny.make_run(tmp_path, {"pretrained": str(tmp_path / "source"), "lora": {"base": "nf4"}})
+    on_cpu, on_card = (
+        tiny.load_stages(run, tmp_path),
+        tiny.load_stages(run, tmp_path, card, choose_precision("auto", card)),
+    )
+    assert tiny.chain(on_card, tokens.to(card)).item() == pytest.approx(tiny.chain(on_cpu, tokens).item(), abs=0.02)
+    expected, found = (
+        torch.cat([gradient.flatten().cpu() for gradient in tiny.gradients(stages, rows).values()])
+        for stages, rows in ((on_cpu, tokens), (on_card, tokens.to(card)))
+    )
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
 @pytest.mark.parametrize("model", [sized("llama", 1024, 12, 32000), sized("gpt2", 768, 12, 50257)])
 def test_the_peak_is_within_a_fifth_of_the_plan(model, tmp_path):
     card = choose_device("cuda")
