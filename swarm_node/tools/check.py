@@ -140,7 +140,7 @@ def plan_run(run: Run, fleet: Fleet, *, seed_serves_weights: bool = False) -> Re
         warnings=_step_warnings(run),
     )
     if idle := len(fleet.cards) - len(placed):
-        report.warnings.append(f"{idle} of the {len(fleet.cards)} cards can hold no stage, and stay idle.")
+        report.warnings.append(f"{idle} of the {len(fleet.cards)} cards can hold no stage, and would be idle.")
     if outlook is None:
         return replace(report, reason=_why_not_covered(report, fleet, fit))
     return _with_forecast(report, run, fleet, hosts, outlook)

@@ -34,10 +34,20 @@ class Fleet:
             raise UserError(f"--tflops {tflops:g} is not a speed. Give what one card sustains, such as 15.")
         return cls(
             cards=() if cards is None else _parse_cards(cards),
-            uplink=parse_size(uplink.strip().removesuffix("/s"), "--uplink"),
+            uplink=_parse_uplink(uplink),
             flops=tflops * 1e12,
             ram=parse_size(ram, "--ram"),
         )
+
+
+def _parse_uplink(text: str) -> int:
+    """Speed tests write bits as `Mbps` or `Mb/s`, which as a size would be bytes: eight times too many."""
+    try:
+        return parse_size(re.sub(r"bps$|b/s$|(?<=[KMG])b$", "bit", text.strip()).removesuffix("/s"), "--uplink")
+    except UserError as error:
+        raise UserError(
+            f"--uplink {printable(text, 100)!r} is not a rate. Give a number and a unit, such as 20Mbit or 2.5MB."
+        ) from error
 
 
 def _parse_cards(text: str) -> tuple[float, ...]:

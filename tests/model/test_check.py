@@ -152,6 +152,11 @@ def test_a_fleet_as_people_write_it(text):
     assert Fleet.parse(text, "20Mbit/s", 15, "12GB") == Fleet((8, 8, 24))
 
 
+@pytest.mark.parametrize("text", ["20Mbit", "20 Mbps", "20mbps", "20Mb/s", "20Mb", "20_000kbit/s", "2.5MB", "2.5 MB/s"])
+def test_an_uplink_as_people_write_it(text):
+    assert Fleet.parse(None, text, 15, "12GB").uplink == 2.5e6
+
+
 @pytest.mark.parametrize(
     ("flag", "value"),
     [
