@@ -14,7 +14,7 @@ from benchmarks.scenarios import HIVEMIND, HOME_ROUND_TRIP_MS, PIPELINING, SHARE
 
 Rows = list[dict[str, Any]]
 
-CURVES = ["adamw", "muon", "swarm", "swarm-4", "longer-uint4"]
+CURVES = ["adamw", "muon", "swarm", "longer-uint4"]
 
 
 def draw_loss(axes: Axes, rows: Rows) -> None:

@@ -23,6 +23,8 @@ REPLICA_STEPS = 10
 SLOW_SHARE = 0.25
 
 PLAIN, PIPELINING, HIVEMIND, SWARM = "plain PyTorch", "pipelining 1F1B", "hivemind experts", "swarm-node"
+SWARM_IN_BF16 = f"{SWARM}, bf16"
+BF16: dict[str, object] = {"compression.activations": "bf16", "compression.gradients": "bf16"}  # the others' bytes
 RATE, SHARE, IDLE, BYTES = "tokens/s", "share", "idle share", "bytes an element"
 SLOW = "slow replica's tokens"
 
@@ -147,15 +149,19 @@ class Bench:
 
 def _two_stages(bench: Bench, places: Sequence[Place], mbit: float | None) -> Iterator[Sample]:
     others = bench.alternatives(places)
+    swarms: dict[str, dict[str, object]] = {SWARM: {}}
+    if mbit and not bench.round_steps:
+        swarms[SWARM_IN_BF16] = BF16
     # A swarm cannot pause for the other sides' turns, so each repeat starts a new one.
     for _ in range(bench.repeats):
         ceiling = bench.plain(2)
         yield _speed(PLAIN, ceiling, ceiling, mbit)
-        if mbit:
-            bench.shape(START_MBIT)
-        with bench.start_swarm(places[2], bench.halves(places)) as running:
-            bench.warm_up(running, mbit)
-            yield bench.swarm_sample(running, ceiling, mbit)
+        for side, settings in swarms.items():
+            if mbit:
+                bench.shape(START_MBIT)
+            with bench.start_swarm(places[2], bench.halves(places), settings) as running:
+                bench.warm_up(running, mbit)
+                yield replace(bench.swarm_sample(running, ceiling, mbit), side=side)
         for side, baseline in others.items():
             yield _speed(side, baseline.tokens_per_second(bench.window), ceiling, mbit)
 

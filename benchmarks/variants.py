@@ -25,9 +25,7 @@ VARIANTS = {
     "adamw": Variant("one process, AdamW", 0, (ADAMW,), against=None),
     "muon": Variant("one process, Muon", 0, (MUON,), against="adamw"),
     "lean": Variant("one process, Muon, a lean peer's engine in bf16", 0, (MUON,), against="muon", lean=True),
-    "swarm": Variant("2 stages x 2 replicas, defaults", against="adamw"),
-    "adamw-4": Variant("one process, AdamW, batch of 4 replicas", 0, (ADAMW,), replicas=4, against=None),
-    "swarm-4": Variant("2 stages x 4 replicas", 8, replicas=4, against="adamw-4"),
+    "swarm": Variant("2 stages x 2 replicas, defaults", against="muon"),
     "swarm-adamw": Variant("2 x 2, AdamW", overrides=(ADAMW,), against="adamw"),
     "no-prediction": Variant("2 x 2, no weight prediction", overrides=(NO_PREDICTION,)),
     "adamw-no-prediction": Variant(
