@@ -47,7 +47,7 @@ class Feeder:
         self._config = board.run.config
         self._returned: deque[np.ndarray] = deque()
         self._under_way = 0
-        self._health = FeedHealth(aio.now())
+        self._health = FeedHealth(board.run.model.vocab_size, aio.now())
         self._random = random.Random()
 
     async def run(self) -> None:
@@ -105,13 +105,13 @@ class Feeder:
         skip = layer_drop.draw(self._board.run, self._random)
         request = Microbatch(stage=0, anchor=commit.tip.anchor, swarm_tokens=tokens, skip=skip)
         try:
-            status = (await self._worker.process(request, rows[:, :-1], rows[:, 1:])).status
-            self._health.record(status, commit.hash, aio.now())
-            if status == "not-finite":
+            outcome = await self._worker.process(request, rows[:, :-1], rows[:, 1:])
+            self._health.record(outcome.status, outcome.loss, commit.hash, aio.now())
+            if outcome.status == "not-finite":
                 self._meter.dropped += 1
                 if self._meter.dropped.bit_count() == 1:
                     log.warning("Dropped a microbatch whose loss is not finite (%d so far).", self._meter.dropped)
-            elif status != "done":
+            elif outcome.status != "done":
                 self._returned.append(rows)
                 await asyncio.sleep(0.25)
         finally:

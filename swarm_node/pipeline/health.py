@@ -1,12 +1,15 @@
 """Whether the microbatches that a first-stage host starts come to anything, and if not, why. No I/O."""
 
+import math
+
 from swarm_node.timing import SILENCE_SECONDS
 
-DIVERGED_AFTER = 16  # microbatches in a row whose loss is not finite
+DIVERGED_AFTER = 16  # microbatches in a row whose loss is absurd or not finite
+_ABSURD = 20  # times the loss of a blind guess
 _PROBE_SECONDS = 60
 
 _DIVERGED = (
-    f"training has diverged: {DIVERGED_AFTER} microbatches in a row had no finite loss; "
+    f"training has diverged: {DIVERGED_AFTER} microbatches in a row had an absurd loss or none; "
     "roll back with `swarm-node rollback`, or start a run with a lower training.lr"
 )
 _STARVED = "no seed or peer has the training data; start a seed"
@@ -14,21 +17,22 @@ _NO_ROUTE = "microbatches find no way through the later blocks; run `swarm-node 
 
 
 class FeedHealth:
-    def __init__(self, now: float) -> None:
-        self._not_finite = 0
+    def __init__(self, vocab_size: int, now: float) -> None:
+        self._absurd_loss = _ABSURD * math.log(vocab_size)
+        self._bad_in_a_row = 0
         self._tried: tuple[float, str] = now, ""
         self._failing_since: float | None = None
 
     @property
     def diverged(self) -> bool:
-        return self._not_finite >= DIVERGED_AFTER
+        return self._bad_in_a_row >= DIVERGED_AFTER
 
-    def record(self, status: str, commit: str, now: float) -> None:
+    def record(self, status: str, loss: float, commit: str, now: float) -> None:
         self._tried = now, commit
-        if status == "done":
-            self._not_finite, self._failing_since = 0, None
-        elif status == "not-finite":
-            self._not_finite += 1
+        if status == "not-finite" or loss > self._absurd_loss:
+            self._bad_in_a_row += 1
+        elif status == "done":
+            self._bad_in_a_row, self._failing_since = 0, None
         elif self._failing_since is None:
             self._failing_since = now
 

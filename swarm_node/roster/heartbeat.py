@@ -89,7 +89,7 @@ class Heartbeat(Message):
     stalled: bool = Field(False, description="Its compute thread has hung.")
     trouble: str = Field("", max_length=MAX_REASON, description="Why it cannot write to its folder.")
     blocked: str = Field("", max_length=MAX_REASON, description="Why the microbatches that it starts come to nothing.")
-    diverged: bool = Field(False, description="It is blocked because their losses are not finite.")
+    diverged: bool = Field(False, description="It is blocked because their losses are absurd or not finite.")
     holdings: dict[Count, Holding] = Field({}, max_length=256)
     claims: dict[Count, Count] = Field({}, max_length=MAX_CLAIMS, description="How far it will read each shard.")
     witnessed: dict[PeerId, Count] = Field(

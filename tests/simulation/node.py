@@ -119,7 +119,7 @@ class Node:
     async def _host(self):
         world, local, span = self.world, self.board.local, self.span
         local.host(span, [])
-        syncs, health = self.syncs[span[0] : span[1]], FeedHealth(aio.now())
+        syncs, health = self.syncs[span[0] : span[1]], FeedHealth(2, aio.now())
         try:
             for sync in syncs:
                 replica = self.replicas[sync.stage] = world.new_replica(self, sync.stage)
@@ -162,7 +162,7 @@ class Node:
             if view.obstacle:
                 health.hold_up(aio.now())
             elif wanted:
-                health.record("done" if self._route() else "no-route", "", aio.now())
+                health.record("done" if self._route() else "no-route", 0, "", aio.now())
             local.set_blocked(health.blockage(view.obstacle, False, aio.now()))
             local.set_feeding(self.board.view.orders.state == "train")
 
