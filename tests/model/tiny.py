@@ -113,11 +113,11 @@ def gradients(stages: Sequence[Stage], tokens: torch.Tensor) -> dict[str, torch.
     return found
 
 
-def disturb(stages: Sequence[Stage]) -> None:
+def disturb(stages: Sequence[Stage], size: float = 0.05) -> None:
     """As training would: no norm stays at one, and no bias or adapter at zero."""
     generator = torch.Generator().manual_seed(2)
     for parameter in named(stages).values():
-        parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+        parameter.data += size * torch.randn(parameter.shape, generator=generator).to(parameter.device)
 
 
 def unsplit(run: Run, stages: Sequence[Stage]):
