@@ -46,6 +46,7 @@ class _Work(NamedTuple):
     tokens: int = 0
     counted: int = 0
     steps: int = 0
+    entered: int = 0
 
 
 class Contributor:
@@ -55,6 +56,7 @@ class Contributor:
         stage: int,
         replica: Trainable,
         positions: Callable[[], dict[int, int]],
+        entered: Callable[[], int],
         ensure_intact: Callable[[Commit], Awaitable[bool]],
     ) -> None:
         self.commit: Commit | None = None
@@ -64,6 +66,7 @@ class Contributor:
         self._stage = stage
         self._replica = replica
         self._positions = positions
+        self._entered = entered
         self._ensure_intact = ensure_intact
         self._sums = Arithmetic(context.board.run, stage, context.store.blobs)
         self._sealed: list[Blob] = []
@@ -122,7 +125,9 @@ class Contributor:
     async def _seal(self, commit: Commit, serial: int) -> bool:
         store = self._context.store
         snapshot, tokens, steps = await self._replica.snapshot()
-        now, positions = _Work(tokens, self._replica.counted, steps), self._positions()
+        # It may have counted a microbatch that the snapshot lacks, which then belongs to the next delta.
+        entered = min(self._entered(), self._before.entered + tokens - self._before.tokens)
+        now, positions = _Work(tokens, self._replica.counted, steps, entered), self._positions()
         if not await asyncio.to_thread(self._sums.all_finite, snapshot):
             log.warning("Stage %d: our weights are not finite; going back to the last commit.", self._stage)
             del snapshot
@@ -150,11 +155,13 @@ class Contributor:
         return Delta(
             stage=self._stage,
             author=self._context.board.me,
+            name=self._context.board.local.name,
             serial=serial,
             era=commit.header.era,
             height=commit.header.height,
             rounds=max(1, commit.header.height - self.sealed_at),
             tokens=tokens,
+            entered=now.entered - self._before.entered,
             counted=min(1, max(1, now.counted - self._before.counted) / tokens),
             positions=positions,
             blob=blob,
@@ -184,7 +191,7 @@ class Contributor:
     async def _take_weights_of(self, commit: Commit) -> None:
         await self._replica.reset(await asyncio.to_thread(self._sums.state(commit.header.state).all_weights))
         self.discarded += self.tokens
-        self._before = _Work(self._replica.tokens, self._replica.counted, self._replica.steps)
+        self._before = _Work(self._replica.tokens, self._replica.counted, self._replica.steps, self._entered())
         self._stand_on(commit)
 
     def _stand_on(self, commit: Commit) -> None:

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from swarm_node import aio, timing
 from swarm_node.diloco import rules
@@ -232,10 +232,7 @@ class Leader:
         positions: dict[int, int] = {}
         for delta in (delta for author in merged for delta in draft.deltas[author]):
             positions |= {shard: max(row, positions.get(shard, 0)) for shard, row in delta.positions.items()}
-        contributions = {
-            author: Contribution(offer=p.blobs[-1].digest, tokens=p.tokens, earlier=[b.digest for b in p.blobs[:-1]])
-            for author, p in merged.items()
-        }
+        contributions = {author: _contribution(part, draft.deltas[author]) for author, part in merged.items()}
         serials = {author: draft.deltas[author][-1].serial for author in sorted({*draft.parts, *draft.refused})}
         flagged = sorted(draft.flagged | suspects)
         return child(self._parent, anchor, state, slices, contributions, flagged, positions, serials)
@@ -245,6 +242,13 @@ class Leader:
         return await asyncio.to_thread(
             lambda: store.verify(self._parent) and all(store.blobs.verify(s.blob) for s in slices)
         )
+
+
+def _contribution(part: Part, deltas: Sequence[Delta]) -> Contribution:
+    *earlier, last = (blob.digest for blob in part.blobs)
+    # The part's count may have been cut down to what others witnessed.
+    entered = min(part.tokens, sum(delta.entered for delta in deltas))
+    return Contribution(offer=last, earlier=earlier, tokens=part.tokens, entered=entered, name=deltas[-1].name)
 
 
 def _is_own_mean(draft: Draft) -> bool:

@@ -58,8 +58,11 @@ class StageSync:
         self._resting_until = 0.0
         self.publish()
 
-    def attach(self, replica: Trainable, positions: Callable[[], dict[int, int]]) -> None:
-        self.contributor = Contributor(self._context, self.stage, replica, positions, self._follower.ensure_intact)
+    def attach(self, replica: Trainable, positions: Callable[[], dict[int, int]], entered: Callable[[], int]) -> None:
+        """`entered` counts the replica's tokens that came to this peer at this stage, not through an earlier one."""
+        self.contributor = Contributor(
+            self._context, self.stage, replica, positions, entered, self._follower.ensure_intact
+        )
         self._board.changed.notify()
 
     def detach(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from swarm_node import aio, timing
 from swarm_node.file_cache import FileCache
@@ -88,7 +89,8 @@ class Hosting:
         self.worker = Worker(job, passes, self._board, self._member.rpc, self._compute, self._meter, self)
         self.worker.capacity = in_flight
         for sync, replica in zip(self._syncs, self._replicas, strict=True):
-            sync.attach(replica, self.reader.positions if sync.stage == 0 else dict)
+            entered = partial(self.worker.entered.__getitem__, sync.stage)
+            sync.attach(replica, self.reader.positions if sync.stage == 0 else dict, entered)
         if self.span[0] == 0:
             first = self._syncs[0]
             feeder = Feeder(self._board, self.worker, self.reader, self._cache, self._meter, lambda: first.serving)

@@ -66,7 +66,7 @@ class Member:
         self.tasks = aio.Tasks()
         self.rpc = node.network.rpc
         self.files = BlobStore(node.folder.files)
-        self.names = node.folder.memo().names
+        self._old_names = node.folder.memo().names
         self.warnings: list[str] = []
         node.access.adopt(charter)
         name = name.encode(errors="replace").decode()[:100]
@@ -103,7 +103,7 @@ class Member:
             with contextlib.suppress(OSError):
                 self._stats.close()
             with contextlib.suppress(OSError):
-                node.folder.remember(contacts=self.roster.contacts(), names=self.names)
+                node.folder.remember(contacts=self.roster.contacts())
             node.folder.status.unlink(missing_ok=True)
 
     async def _start(self, entries: dict[str, list[str]]) -> None:
@@ -142,10 +142,8 @@ class Member:
     def status(self) -> Status:
         view = self.board.view
         recent = [list(itertools.islice(self.store.ancestry(sync.held), 8)) for sync in self.syncs]
-        credited = {peer for commits in recent if commits for peer in commits[0].header.credits}
-        self.names |= {peer: beat.name for peer, beat in view.beats.items() if beat.name and peer in credited}
         rounds = [checkpoint[0].tip.round for checkpoint in self.store.checkpoints()]
-        status = describe(view, self.charter.id, str(self.address), recent, self.names, rounds)
+        status = describe(view, self.charter.id, str(self.address), recent, self._old_names, rounds)
         status.warnings = self.warnings
         seeds = [self.board.local] if self.board.local.seed else [beat for beat in view.beats.values() if beat.seed]
         if status.state == "finished" and not any(seed.finished for seed in seeds):

@@ -12,6 +12,8 @@ from swarm_node.pipeline.meter import Meter
 from swarm_node.pipeline.speedometer import Speedometer
 from swarm_node.replica.compute import Compute
 from swarm_node.roster.heartbeat import MAX_REASON, Gauges, Report
+from swarm_node.store.commit import Commit
+from swarm_node.store.credit import credit_of
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ class Reporter:
         self._compute = compute
         self._meter = meter
         self._speedometer = Speedometer()
+        self._last_held: dict[int, Commit] = {}  # by stage, since those that the peer has left still hold its credit
         self._device_name = device_name[:100]
 
     def report(self, hosting: Hosting | None) -> Status:
@@ -44,12 +47,12 @@ class Reporter:
 
     def _tell_the_swarm(self, hosting: Hosting | None) -> None:
         member, meter, local = self._member, self._meter, self._board.local
-        credits = [sync.held.header.credits.get(self._board.me, 0) for sync in member.syncs if sync.held]
+        self._last_held |= {sync.stage: sync.held for sync in member.syncs if sync.held}
         idle = self._why_idle(hosting)
         report = Report(
             device=self._device_name,
             tokens_per_second=self._speedometer.read(time.monotonic(), meter.tokens, bool(idle)),
-            accepted=max([local.report.accepted, *credits]),
+            accepted=credit_of(self._board.me, self._last_held.values()),
             loss=meter.loss,
             validation=meter.validation,
             memory=(hosting and hosting.memory_in_use()) or memory_in_use(self._compute.device),

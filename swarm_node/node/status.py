@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import BaseModel
 
 from swarm_node import placement
+from swarm_node.store.credit import credits, names_in
 from swarm_node.text import short
 
 if TYPE_CHECKING:  # they bring in torch, which `swarm_node.Status` should not
@@ -98,22 +99,17 @@ def _is_serving(view: View, peer: str) -> bool:
     return bool(beat.span and not beat.leaving and all(peer in view.replicas(stage) for stage in range(*beat.span)))
 
 
-def credits(commits: list[Commit]) -> dict[str, int]:
-    """A token that passes through several of a peer's stages counts once."""
-    best: dict[str, int] = {}
-    for commit in commits:
-        best |= {peer: max(tokens, best.get(peer, 0)) for peer, tokens in commit.header.credits.items()}
-    return dict(sorted(best.items(), key=lambda item: -item[1]))
-
-
 def describe(
     view: View, run_id: str, join: str, recent: list[list[Commit]], names: dict[str, str], checkpoints: list[int]
 ) -> Status:
-    """`recent` is the latest commits of each stage that this node holds, newest first."""
-    run, accepted = view.run, credits([commits[0] for commits in recent if commits])
+    """`recent` is the latest commits of each stage that this node holds, newest first. `names` are a last resort."""
+    run, held = view.run, [commits[0] for commits in recent if commits]
+    accepted = credits(held)
+    names = names | names_in(held) | {peer: beat.name for peer, beat in view.beats.items() if beat.name}
     for peer, beat in view.beats.items():  # a peer holds only its own stages, so it needs the others' word
-        if not all(recent) and peer not in accepted and beat.report.accepted:
+        if not all(recent) and beat.report.accepted > accepted.get(peer, 0):
             accepted[peer] = beat.report.accepted
+    ranked = sorted(accepted.items(), key=lambda item: -item[1])
     sources = [beat.report for beat in view.beats.values() if beat.hosts(0)]
     losses = [report.loss for report in sources if report.loss is not None]
     validation = max((r.validation for r in sources if r.validation and r.validation[0] <= view.round), default=None)
@@ -140,7 +136,7 @@ def describe(
         stages=[_stage(view, stage, rates[stage]) for stage in view.stages],
         peers=[_peer(view, peer, beat, accepted, recent) for peer, beat in sorted(view.beats.items()) if not beat.seed],
         seeds=[peer for peer, beat in view.beats.items() if beat.seed],
-        contributors=[Contributor(peer=p, name=names.get(p) or short(p), tokens=n) for p, n in accepted.items()],
+        contributors=[Contributor(peer=p, name=names.get(p) or short(p), tokens=n) for p, n in ranked],
         checkpoints=checkpoints,
         reconstruction_error=max(_gauge(view, "reconstruction_error"), default=None),
         least_expert_load=min(_gauge(view, "least_expert_load"), default=None),

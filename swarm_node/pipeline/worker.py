@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections import Counter
 from typing import Protocol
 
 import numpy as np
@@ -47,6 +48,7 @@ class Worker:
         self.ends_model = job.ends_model
         self.capacity = 1
         self.in_flight = 0
+        self.entered = Counter[int]()  # tokens trained, by the stage at which they came to this peer
         self.service: float | None = None
         self.speed: float | None = None
         self.closed = False
@@ -136,6 +138,7 @@ class Worker:
         if self._timed > 4:
             speed = tokens * sum(self._run.model.stages[stage].cost for stage in stages) / max(seconds, 1e-6)
             self.speed = speed if self.speed is None else self.speed + 0.02 * (speed - self.speed)
+        self.entered[stages[0]] += tokens
         self._meter.count(tokens, loss)
         self._host.worked()
 

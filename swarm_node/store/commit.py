@@ -10,10 +10,11 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from swarm_node.blobs import Blob, Digest, sha256
 from swarm_node.errors import BadData
 
-FORMAT = 2  # 1 has no `serials`, and calls `swarm_tokens` "weight"
+FORMAT = 2  # 1 has no `serials` or `shares`, and calls `swarm_tokens` "weight"
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 _Peer = Annotated[str, Field(max_length=64)]
+Name = Annotated[str, Field(max_length=100)]
 
 
 class NewerFormat(BadData):
@@ -71,6 +72,16 @@ class Contribution(_Part):
     offer: Digest
     tokens: _Count
     earlier: list[Digest] = Field([], description="Older deltas of the same peer, which were added to `offer`.")
+    entered: _Count = Field(0, description="Of `tokens`, those that came to the peer at this stage.")
+    name: Name = ""
+
+
+class Share(_Part):
+    """What credit needs besides a stage's count. It is in the commit so that it outlives the peer and any seed."""
+
+    entered: _Count = Field(description="The sum over the peer's contributions.")
+    name: Name
+    round: _Count = Field(description="Of its last contribution.")
 
 
 class Header(_Part):
@@ -92,6 +103,7 @@ class Header(_Part):
     credits: dict[_Peer, _Count] = Field(description="Accepted tokens by peer, since the start.")
     positions: dict[_Count, _Count] = Field(description="Rows read from each shard.")
     serials: dict[_Peer, _Count] = Field({}, description="Each peer's last delta that was merged or refused.")
+    shares: dict[_Peer, Share] = {}
 
 
 @dataclass(frozen=True)
@@ -176,6 +188,10 @@ def child(
     before = parent.header
     tokens = before.tokens + sum(part.tokens for part in contributions.values())
     credits = {peer: before.credits.get(peer, 0) + part.tokens for peer, part in contributions.items()}
+    shares, round_ = dict(before.shares), anchor.round if anchor else before.height + 1
+    for peer, part in contributions.items():
+        earlier = shares[peer].entered if peer in shares else 0
+        shares[peer] = Share(entered=earlier + part.entered, name=part.name, round=round_)
     furthest = {shard: max(rows, before.positions.get(shard, 0)) for shard, rows in positions.items()}
     header = Header(
         format=2,
@@ -194,6 +210,7 @@ def child(
         credits=before.credits | credits,
         positions=before.positions | furthest,
         serials=before.serials | serials,
+        shares=shares,
     )
     return Commit.of(header)
 

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from swarm_node.blobs import Blob, sha256
-from swarm_node.store.commit import Commit
+from swarm_node.store.commit import Commit, Name
 from swarm_node.store.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -32,11 +32,13 @@ class Delta(BaseModel):
     format: Literal[1] = 1
     stage: _Count
     author: str = Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}$")
+    name: Name = Field("", description="What the author calls itself.")
     serial: _Count
     era: _Count
     height: _Count = Field(description="Of the commit that the replica was on when it sealed this.")
     rounds: int = Field(ge=1, lt=1 << 50, description="How many rounds the work was spread over.")
     tokens: int = Field(ge=1, lt=1 << 50)
+    entered: _Count = Field(0, description="Of the tokens, those that came to the author at this stage.")
     counted: float = Field(1, gt=0, le=1, description="The share of the tokens that counted towards the loss.")
     positions: dict[_Count, _Count] = Field({}, max_length=1 << 14)
     blob: Blob

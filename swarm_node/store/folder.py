@@ -23,7 +23,7 @@ class Memo(_Versioned):
     port: int = 0
     span: tuple[int, int] | None = None
     contacts: dict[str, list[str]] = {}
-    names: dict[str, str] = {}
+    names: dict[str, str] = {}  # written by release 0.1.0; later ones keep names in the commits
 
 
 def folders_in(home: Path) -> list["Folder"]:

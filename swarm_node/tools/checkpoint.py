@@ -17,12 +17,12 @@ from swarm_node.net.rpc import CallFailed
 from swarm_node.net.wire import Message
 from swarm_node.node.joining import Node, read_address, stored_charter, visit
 from swarm_node.node.member import KEPT, MAX_REPORT_BYTES
-from swarm_node.node.status import credits
 from swarm_node.node.visitor import VISIT_SECONDS, ask_status
 from swarm_node.roster.roster import CONTACTS
 from swarm_node.store.blob_store import BlobStore
 from swarm_node.store.commit import Commit
 from swarm_node.store.commits import CommitStore, checkpoints_among
+from swarm_node.store.credit import credits, names_in
 from swarm_node.store.folder import Folder
 from swarm_node.store.state import map_weights, state_sizes
 from swarm_node.text import short
@@ -161,6 +161,7 @@ def _write(
 ) -> None:
     from swarm_node.tools.export import write_export
 
+    names = names | names_in(checkpoint)
     contributors: dict[str, int] = {}
     for peer, tokens in credits(checkpoint).items():
         name = names.get(peer) or short(peer)

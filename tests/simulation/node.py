@@ -5,6 +5,8 @@ import contextlib
 import contextvars
 import errno
 import math
+from collections import Counter
+from functools import partial
 
 from swarm_node import aio, timing
 from swarm_node.diloco.context import Context
@@ -120,6 +122,7 @@ class Node:
         world, local, span = self.world, self.board.local, self.span
         local.host(span, [])
         syncs, health = self.syncs[span[0] : span[1]], FeedHealth(2, aio.now())
+        self.entered = Counter()
         try:
             for sync in syncs:
                 replica = self.replicas[sync.stage] = world.new_replica(self, sync.stage)
@@ -128,7 +131,7 @@ class Node:
                         await sync.begin(replica)
                         break
                     await asyncio.sleep(1)
-                sync.attach(replica, dict)
+                sync.attach(replica, dict, partial(self.entered.__getitem__, sync.stage))
             while True:
                 if local.service != self.service:
                     local.set_speed(0, self.service)
@@ -188,6 +191,7 @@ class Node:
         microbatch = next(world.microbatches)
         for node, stage in reversed(route):
             world.train(node, stage, microbatch)
+            node.entered[stage] += world.run.config.microbatch_tokens * ((node, stage - 1) not in route)
             node.syncs[stage].publish()
             if world.is_unlucky():
                 break
