@@ -119,19 +119,22 @@ def export(
     invite: str | None = None,
     dtype: Literal["fp32", "bf16"] = "fp32",
     merge: bool = False,
+    round: int | None = None,
 ) -> Path:
-    """Write the latest checkpoint, from a running swarm or a seed's folder, as a Hugging Face model. Returns `out`."""
+    """Write the latest checkpoint or a kept `round`, from a swarm or a seed's folder, as a model. Returns `out`."""
     if (address is None) == (dir is None):
         raise UserError("Say where the run is: give either address or dir.")
     if dtype not in ("fp32", "bf16"):
         raise UserError(f"dtype is {dtype!r}. Give 'fp32' or 'bf16'.")
+    if round is not None and not (isinstance(round, int) and 0 <= round <= 10**12):
+        raise UserError(f"round is {round!r}. Give one of the numbers in the status's `checkpoints`.")
     from swarm_node.tools.checkpoint import export_from_folder, export_from_swarm
 
     folder = _path(out)
     if dir is not None:
-        export_from_folder(_path(dir), folder, dtype, merge)
+        export_from_folder(_path(dir), folder, dtype, merge, round)
     elif address is not None:
-        _run(lambda stop: aio.unless(stop, export_from_swarm(_address(address), invite, folder, dtype, merge)))
+        _run(lambda stop: aio.unless(stop, export_from_swarm(_address(address), invite, folder, dtype, merge, round)))
     return folder
 
 

@@ -1,6 +1,7 @@
 """Text and figures for people."""
 
 import unicodedata
+from collections.abc import Iterable
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
@@ -39,3 +40,11 @@ def parse_size(text: str, flag: str) -> int:
     if size <= 0 or not text.strip()[-1:].isalpha():
         raise UserError(f"{flag} {printable(text)!r} is not a size. Give a number and a unit, such as 8GB or 500MB.")
     return size
+
+
+def numbers_text(numbers: Iterable[int], limit: int = 20) -> str:
+    """In order, and without the middle of a long list."""
+    words = [str(number) for number in sorted(set(numbers))]
+    if len(words) > limit:
+        words[limit // 2 : -limit // 2] = ["..."]
+    return ", ".join(words)

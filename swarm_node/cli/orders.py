@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from swarm_node.cli import options
 from swarm_node.errors import UserError
-from swarm_node.text import printable
+from swarm_node.text import numbers_text, printable
 
 if TYPE_CHECKING:
     from swarm_node.node.organise import Organiser
@@ -95,14 +95,15 @@ def rollback(
 ) -> None:
     """Take the whole swarm back to a kept checkpoint."""
     organiser = _organiser(folder)
-    from swarm_node.store.commits import CommitStore
+    from swarm_node.store.commits import CommitStore, by_round
 
     store = CommitStore(organiser.folder.path, len(organiser.charter.run.model.stages))
     store.load()
-    kept = {checkpoint[0].tip.round: checkpoint[0].hash for checkpoint in reversed(store.checkpoints())}
+    kept = by_round(store.checkpoints())
     if round_ not in kept:
-        raise UserError(
-            f"Round {round_} is not kept. Choose one of: {', '.join(map(str, sorted(kept))) or 'none yet'}."
-        )
-    organiser.order(era=organiser.orders.era + 1, rollback_to=kept[round_])
+        raise UserError(f"Round {round_} is not kept. Choose one of: {numbers_text(kept) or 'none yet'}.")
+    if not all(store.blobs.is_intact(commit.header.state) for commit in kept[round_]):
+        others = numbers_text(kept.keys() - {round_})
+        raise UserError(f"Round {round_} is damaged on disk, or has just been deleted. Choose one of: {others}.")
+    organiser.order(era=organiser.orders.era + 1, rollback_to=kept[round_][0].hash)
     print(f"Rolling back to round {round_}.")

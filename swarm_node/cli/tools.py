@@ -36,17 +36,20 @@ def export(
     folder: Annotated[Path | None, Option("--dir", help="A seed's folder, running or not.")] = None,
     dtype: Annotated[Literal["fp32", "bf16"], Option(case_sensitive=False)] = "fp32",
     merge: Annotated[bool, Option("--merge", help="For LoRA: merged weights instead of an adapter.")] = False,
+    round_: Annotated[
+        int | None, Option("--round", metavar="N", min=0, max=10**12, help="A kept round, instead of the latest.")
+    ] = None,
     invite: options.Invite = None,
 ) -> None:
-    """Write the latest checkpoint as a Hugging Face model. Training can go on meanwhile."""
+    """Write a checkpoint as a Hugging Face model. Training can go on meanwhile."""
     if (join is None) == (folder is None):
         raise UserError("Say where the run is: give either --join ADDR or --dir DIR.")
     from swarm_node.tools.checkpoint import export_from_folder, export_from_swarm
 
     if folder:
-        commit = export_from_folder(folder.expanduser(), out, dtype, merge)
+        commit = export_from_folder(folder.expanduser(), out, dtype, merge, round_)
     else:
-        commit = run_async(export_from_swarm(join or "", invite, out, dtype, merge))
+        commit = run_async(export_from_swarm(join or "", invite, out, dtype, merge, round_))
     print(f"Wrote round {commit.tip.round} ({commit.tip.tokens:,} tokens) to {out}.")
 
 

@@ -92,6 +92,10 @@ class CompressionConfig(Section):
 
 class CheckpointConfig(Section):
     keep: int = Field(3, ge=1, le=1000)
+    milestone_rounds: int | None = Field(None, ge=1, description="Seeds keep every Nth round for good.")
+
+    def is_milestone(self, round_: int) -> bool:
+        return self.milestone_rounds is not None and round_ > 0 and round_ % self.milestone_rounds == 0
 
 
 class RunConfig(Section):

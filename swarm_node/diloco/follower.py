@@ -52,7 +52,7 @@ class Follower:
         chain, whole = await self._history(tip)
         base = self._store.get(chain[-1].header.parent)
         deltas = sum(part.blob.size for commit in chain for part in commit.header.slices)
-        if base and self._store.is_whole(base) and deltas <= chain[0].header.state.size:
+        if base and self._store.is_whole(base) and (deltas <= chain[0].header.state.size or self._has_milestone(chain)):
             with contextlib.suppress(Unavailable):
                 for commit in reversed(chain):
                     await self._replay(base, commit)
@@ -63,6 +63,11 @@ class Follower:
         commit = next(begun, chain[0])
         await self._download(commit)
         await reached(commit)
+
+    def _has_milestone(self, chain: list[Commit]) -> bool:
+        """Whether a seed would jump over one by fetching the newest state."""
+        board = self._context.board
+        return board.local.seed and any(board.run.config.checkpoints.is_milestone(c.tip.round) for c in chain[1:])
 
     async def ensure_intact(self, commit: Commit) -> bool:
         """Check a state against its hash. A damaged one is made again from its parent, or else fetched again."""

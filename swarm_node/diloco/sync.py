@@ -286,7 +286,8 @@ class StageSync:
     async def _prune(self) -> None:
         needed = [*self.reducer.slices(), *(self.contributor.base if self.contributor else [])]
         in_use = self._context.transfer.in_use() | self.custody.incoming() | {blob.digest for blob in needed}
-        await asyncio.to_thread(self._store.prune, self.stage, self._checkpoints, in_use)
+        is_milestone = self._board.run.config.checkpoints.is_milestone
+        await asyncio.to_thread(self._store.prune, self.stage, self._checkpoints, in_use, is_milestone)
 
     async def seal(self, merged: int = 0) -> None:
         """Seal the replica's work. That goes on if the caller gives up waiting."""

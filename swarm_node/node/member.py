@@ -20,7 +20,7 @@ from swarm_node.errors import BadData, UserError
 from swarm_node.net.access import Charter
 from swarm_node.net.address import JoinAddress
 from swarm_node.net.rpc import Caller, Method
-from swarm_node.net.wire import Message
+from swarm_node.net.wire import Count, Message
 from swarm_node.node.joining import JOIN, Node, Welcome, leads_to, read_address, stored_charter
 from swarm_node.node.presence import Presence
 from swarm_node.node.status import Status, describe
@@ -28,15 +28,20 @@ from swarm_node.roster.board import Board
 from swarm_node.roster.roster import Roster
 from swarm_node.settings import NodeSettings
 from swarm_node.store.blob_store import BlobStore
-from swarm_node.store.commits import CommitStore
+from swarm_node.store.commits import CommitStore, by_round
 from swarm_node.store.files import write_atomically
 from swarm_node.text import printable
 from swarm_node.transfer import Transfer
 
 log = logging.getLogger(__name__)
 
+
+class KeptRequest(Message):
+    round: Count | None = None  # besides the latest ones
+
+
 STATUS = Method("status", Message, Message, rate=5)
-KEPT = Method("kept", Message, Message, "transfer", rate=2)
+KEPT = Method("kept", KeptRequest, Message, "transfer", rate=2)
 MAX_REPORT_BYTES = 64 << 20
 _STATS_BYTES = 16 << 20
 
@@ -194,7 +199,9 @@ class Member:
     async def _on_status(self, caller: Caller, request: Message) -> Message:
         return Message(payload=self.status().model_dump_json().encode())
 
-    async def _on_kept(self, caller: Caller, request: Message) -> Message:
+    async def _on_kept(self, caller: Caller, request: KeptRequest) -> Message:
         commits = [commit for stage in range(self.store.stages) for commit in self.store.whole(stage)[:4]]
         commits += [commit for checkpoint in self.store.checkpoints()[:1] for commit in checkpoint]
+        if request.round is not None:
+            commits += by_round(self.store.checkpoints()).get(request.round, [])
         return Message(payload=b"\n".join({commit.data for commit in commits}))

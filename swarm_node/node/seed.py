@@ -19,6 +19,7 @@ from swarm_node.settings import NodeSettings
 from swarm_node.store.commit import Commit, reissue
 from swarm_node.store.files import write_atomically
 from swarm_node.store.folder import Folder
+from swarm_node.text import numbers_text
 from swarm_node.transfer import Unavailable
 
 log = logging.getLogger(__name__)
@@ -69,11 +70,13 @@ class Seed:
         self._last_good: list[Commit] | None = None
         self._before_jumps: list[list[Commit]] = []  # the first and the latest
         self._alarm: str | None = None
+        self._newest_kept = next((checkpoint[0].tip.round for checkpoint in member.store.checkpoints()), None)
 
     def report(self) -> None:
         member = self._member
         status = member.status()
         self._watch_validation(status)
+        self._watch_milestones(status.checkpoints)
         troubles = {sync.trouble for sync in member.syncs if sync.trouble}
         member.warnings = [*troubles, *([self._alarm] if self._alarm else [])]
         member.record(status)
@@ -84,6 +87,17 @@ class Seed:
             self.report()
             self._member.check_welcome()
             await asyncio.sleep(1)
+
+    def _watch_milestones(self, kept: list[int]) -> None:
+        """`kept` has the newest first."""
+        if kept and self._newest_kept is not None:
+            passed = filter(self._member.run.config.checkpoints.is_milestone, range(self._newest_kept + 1, kept[0]))
+            if missed := [round_ for round_ in passed if round_ not in kept]:
+                log.warning(
+                    "This seed was too far behind to keep the milestones of these rounds: %s. Another seed may have.",
+                    numbers_text(missed),
+                )
+        self._newest_kept = kept[0] if kept else self._newest_kept
 
     def _watch_validation(self, status: Status) -> None:
         """Flag a round after which the validation loss jumps, and hold on to the checkpoint from before it."""
@@ -125,8 +139,8 @@ class Seed:
         checkpoints = member.store.checkpoints()
         chosen = next((c for c in checkpoints if c[0].hash == orders.rollback_to), None)
         if chosen is None and checkpoints:
-            log.warning("That checkpoint has just been deleted; going back to the oldest one that is kept.")
-            chosen = checkpoints[-1]
+            log.warning("That checkpoint has just been deleted; going back to the oldest of the recent ones.")
+            chosen = checkpoints[: member.run.config.checkpoints.keep][-1]
         if chosen:
             discarded = self._board.view.tokens - chosen[0].tip.tokens
             for commit in chosen:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from swarm_node.blobs import CHUNK_BYTES, Blob, index_file, sha256
+from swarm_node.blobs import CHUNK_BYTES, Blob, describe_file, index_file, sha256
 from swarm_node.store.files import TEMPORARY, sync
 
 Bytes = bytes | memoryview
@@ -50,6 +50,15 @@ class BlobStore:
         if blob.digest not in self._indexes:
             self._indexes[blob.digest] = index_file(self.path(blob))
         return self._indexes[blob.digest]
+
+    def is_intact(self, blob: Blob) -> bool:
+        """Unlike `verify` it changes nothing, so a running node's folder is safe."""
+        try:
+            return describe_file(self.path(blob)) == blob
+        except OSError as error:
+            if error.errno not in UNREADABLE:
+                raise
+            return False
 
     def verify(self, blob: Blob) -> bool:
         """Read the whole file again, and delete it if it is not what its name says."""

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from swarm_node.blobs import Blob
@@ -54,11 +54,12 @@ class CommitStore:
                 self._whole.add(commit.hash)
 
     def repair(self) -> None:
-        """Check every state against its hash, and delete what a crash left behind."""
+        """Check the newest states against their hashes, and delete what a crash left behind."""
         for folder in (self._folder.parent, self._folder, self.blobs.folder, self.deltas.folder):
             clear_temporary(folder)
-        for commit in list(self._commits.values()):
-            if commit.hash in self._whole:
+        for stage in range(self.stages):
+            # Months of milestones would take hours. Older states are checked when they are used.
+            for commit in self.whole(stage)[:_UNMATCHED_STATES]:
                 self.verify(commit)
         for delta in self.deltas.all():
             if delta.stage >= self.stages or not self.blobs.verify(delta.blob):
@@ -121,14 +122,26 @@ class CommitStore:
         with self._lock:
             self._loose[stage].add(blob.digest)
 
-    def prune(self, stage: int, checkpoints: int, in_use: Collection[str]) -> None:
-        """Keep the last checkpoints, the newest states, the blobs `in_use`, and the deltas that lead on from them."""
+    def prune(
+        self,
+        stage: int,
+        checkpoints: int,
+        in_use: Collection[str],
+        is_milestone: Callable[[int], bool] = lambda _: False,
+    ) -> None:
+        """Keep the last checkpoints, the newest states, the blobs `in_use`, and the deltas that lead on from them.
+
+        A node that keeps checkpoints keeps the milestones too.
+        """
         with self._lock:
-            whole = self.whole(stage)
-            kept = self.checkpoints()[:checkpoints]
+            whole, complete = self.whole(stage), self.checkpoints()
+            kept = complete[:checkpoints]
             states = whole[:_RECENT_STATES] + [commits[stage] for commits in kept]
             if checkpoints:
-                states += [c for c in whole[:_UNMATCHED_STATES] if not kept or c.tip.rank > kept[0][stage].tip.rank]
+                unmatched = [c for c in whole if not kept or c.tip.rank > kept[0][stage].tip.rank]
+                states += unmatched[:_UNMATCHED_STATES]
+                candidates = unmatched + [commits[stage] for commits in by_round(complete).values()]
+                states += [commit for commit in candidates if is_milestone(commit.tip.round)]
             busy = [commit for commit in whole if commit.header.state.digest in in_use]
             history = list(self.ancestry(whole[0] if whole else None))[:MAX_HISTORY]
             needed = [i for i, c in enumerate(history) if any(blob.digest in in_use for blob in _blobs_of(c))]
@@ -168,6 +181,11 @@ def checkpoints_among(commits: Iterable[Commit], stages: int) -> list[list[Commi
         by_anchor.setdefault(commit.tip.anchor.hash, {})[commit.header.stage] = commit
     complete = [[found[s] for s in range(stages)] for found in by_anchor.values() if found.keys() >= set(range(stages))]
     return sorted(complete, key=lambda checkpoint: checkpoint[0].tip.rank, reverse=True)
+
+
+def by_round(checkpoints: list[list[Commit]]) -> dict[int, list[Commit]]:
+    """From a list with the best first. After a rollback, a round's number means the one that was trained last."""
+    return {checkpoint[0].tip.round: checkpoint for checkpoint in reversed(checkpoints)}
 
 
 def _blobs_of(commit: Commit) -> list[Blob]:

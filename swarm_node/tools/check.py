@@ -251,7 +251,10 @@ def _token_bytes(run: Run) -> int:
 def _seed_disk(run: Run, serves_weights: bool) -> int:
     config, stages, tokens = run.config, run.model.stages, _total_tokens(run) or 0
     # One more state than it keeps, as the oldest goes only once the newest is whole.
-    states = (max(2, config.checkpoints.keep) + 1) * _STATE_BYTES * sum(stage.size for stage in stages)
+    count = max(2, config.checkpoints.keep) + 1
+    if every := config.checkpoints.milestone_rounds:
+        count += tokens // config.diloco.tokens_per_round // every
+    states = count * _STATE_BYTES * sum(stage.size for stage in stages)
     data = 0 if config.data.prepared else tokens * _token_bytes(run)
     weights = _PRETRAINED_BYTES * sum(stage.frozen or stage.size for stage in stages) if serves_weights else 0
     return states + _RECENT_DELTAS * sum(delta_bytes(run)) + data + weights

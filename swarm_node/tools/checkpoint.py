@@ -4,28 +4,28 @@ import asyncio
 import contextlib
 import logging
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from swarm_node import aio
-from swarm_node.blobs import Blob, describe_file
 from swarm_node.config.run import Run
 from swarm_node.errors import BadData, UserError
 from swarm_node.net.rpc import CallFailed
 from swarm_node.net.wire import Message
 from swarm_node.node.joining import Node, read_address, stored_charter, visit
-from swarm_node.node.member import KEPT, MAX_REPORT_BYTES
+from swarm_node.node.member import KEPT, MAX_REPORT_BYTES, KeptRequest
 from swarm_node.node.visitor import VISIT_SECONDS, ask_status
 from swarm_node.roster.roster import CONTACTS
 from swarm_node.store.blob_store import BlobStore
 from swarm_node.store.commit import Commit
-from swarm_node.store.commits import CommitStore, checkpoints_among
+from swarm_node.store.commits import CommitStore, by_round, checkpoints_among
 from swarm_node.store.credit import credits, names_in
 from swarm_node.store.folder import Folder
 from swarm_node.store.state import map_weights, state_sizes
-from swarm_node.text import short
+from swarm_node.text import numbers_text, short
 from swarm_node.transfer import Transfer, Unavailable
 
 log = logging.getLogger(__name__)
@@ -33,19 +33,17 @@ log = logging.getLogger(__name__)
 Dtype = Literal["fp32", "bf16"]
 
 _ATTEMPTS = 5
-_LISTED_ROUNDS = 40
 _NO_CHECKPOINT = "There is no complete checkpoint yet: some stage has never been hosted, or is held elsewhere."
 
 
-def _of_round(checkpoints: list[list[Commit]], round: int | None) -> list[list[Commit]]:
-    """Best first, so that after a rollback a round's number means the one that was trained last."""
-    chosen = [checkpoint for checkpoint in checkpoints if round in (None, checkpoint[0].tip.round)]
-    if checkpoints and not chosen:
-        kept = [str(number) for number in sorted({checkpoint[0].tip.round for checkpoint in checkpoints})]
-        if len(kept) > _LISTED_ROUNDS:
-            kept[_LISTED_ROUNDS // 2 : -_LISTED_ROUNDS // 2] = ["..."]
-        raise UserError(f"Round {round} is not kept. Give --round one of: {', '.join(kept)}.")
-    return chosen
+def _of_round(checkpoints: list[list[Commit]], round: int | None, listed: Collection[int] = ()) -> list[list[Commit]]:
+    """The candidates, best first. `listed` are the rounds that a node says it keeps."""
+    if round is None:
+        return checkpoints
+    kept = by_round(checkpoints)
+    if (known := {*kept, *listed}) and round not in known:
+        raise UserError(f"Round {round} is not kept. Choose one of: {numbers_text(known)}.")
+    return [kept[round]] if round in kept else []
 
 
 async def export_from_swarm(
@@ -58,14 +56,15 @@ async def export_from_swarm(
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     async with visit(address, invite) as node:
         entry, charter = await node.fetch_charter(address, VISIT_SECONDS)
-        names = {contributor.peer: contributor.name for contributor in (await ask_status(node, entry)).contributors}
+        status = await ask_status(node, entry)
+        names = {contributor.peer: contributor.name for contributor in status.contributors}
         with tempfile.TemporaryDirectory(prefix=".download-", dir=out.absolute().parent) as scratch:
             blobs = BlobStore(Path(scratch))
             transfer = Transfer(node.network.rpc, [])
             for attempt in range(_ATTEMPTS):
-                held = await _survey(node, entry)
+                held = await _survey(node, entry, round)
                 commits = (commit for own in held.values() for commit in own)
-                found = _of_round(checkpoints_among(commits, len(charter.run.model.stages)), round)
+                found = _of_round(checkpoints_among(commits, len(charter.run.model.stages)), round, status.checkpoints)
                 try:
                     if not found:
                         raise Unavailable(_NO_CHECKPOINT)
@@ -84,12 +83,12 @@ async def export_from_swarm(
             return found[0][0]
 
 
-async def _survey(node: Node, entry: str) -> dict[str, list[Commit]]:
+async def _survey(node: Node, entry: str, round: int | None) -> dict[str, list[Commit]]:
     rpc, held = node.network.rpc, {}
 
     async def ask(peer: str) -> None:
         with contextlib.suppress(CallFailed, BadData):
-            reply = await rpc.call(peer, KEPT, Message(), 15, MAX_REPORT_BYTES)
+            reply = await rpc.call(peer, KEPT, KeptRequest(round=round), 15, MAX_REPORT_BYTES)
             held[peer] = [Commit.parse(line) for line in reply.payload.splitlines()]
 
     with contextlib.suppress(CallFailed):
@@ -116,7 +115,7 @@ def export_from_folder(
     run, files, names = charter.run, BlobStore(folder.files), folder.memo().names
     if not all(map(files.has, needed_blobs(run))):
         raise UserError(f"{path} lacks the tokenizer or the base model. Export from a seed's folder, or with --join.")
-    if spoilt := next((blob for blob in needed_blobs(run) if not _is_intact(files, blob)), None):
+    if spoilt := next((blob for blob in needed_blobs(run) if not files.is_intact(blob)), None):
         raise UserError(f"{files.path(spoilt)} is damaged. Copy it from another seed, or export with --join.")
     damaged: set[int] = set()
     for _ in range(_ATTEMPTS):
@@ -124,11 +123,13 @@ def export_from_folder(
         store.load()
         for checkpoint in _of_round(store.checkpoints(), round):
             try:
-                if not all(_is_intact(store.blobs, commit.header.state) for commit in checkpoint):
+                if not all(store.blobs.is_intact(commit.header.state) for commit in checkpoint):
+                    if not all(store.blobs.has(commit.header.state) for commit in checkpoint):
+                        break  # the node has just moved on
                     damaged.add(checkpoint[0].tip.round)
                     continue
                 weights = [_weights(run, store.blobs, commit) for commit in checkpoint]
-            except FileNotFoundError:  # the node has just moved on
+            except FileNotFoundError:
                 break
             for number in sorted(damaged):
                 log.warning("Round %d is damaged on disk, so an earlier checkpoint is exported.", number)
@@ -139,10 +140,6 @@ def export_from_folder(
                 break
     cause = f"Round {max(damaged)} is damaged on disk." if damaged else _NO_CHECKPOINT
     raise UserError(f"{cause} Export from {'another' if damaged else 'a'} seed's folder, or with --join.")
-
-
-def _is_intact(blobs: BlobStore, blob: Blob) -> bool:
-    return describe_file(blobs.path(blob)) == blob
 
 
 def _weights(run: Run, blobs: BlobStore, commit: Commit) -> np.ndarray:

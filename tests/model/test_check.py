@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from swarm_node.cli import checks
 from swarm_node.config.load import load_config
 from swarm_node.config.run import ModelSpec, Run, StageSpec
-from swarm_node.config.schema import RunConfig
+from swarm_node.config.schema import CheckpointConfig, RunConfig
 from swarm_node.errors import UserError
 from swarm_node.tools.check import check, plan_run
 from swarm_node.tools.check_text import render
@@ -114,6 +114,9 @@ def test_days_the_wait_and_the_seeds_needs():
     assert report.covers and report.days == pytest.approx(1, rel=1e-3) and not report.warnings
     assert report.join_seconds == pytest.approx(24e6 / 12.5e6, rel=1e-3)
     assert report.seed_disk_bytes == 4 * 24e6 + 8 * 6e6 + 2 * 864e6  # states, deltas, data
+    config = run.config.model_copy(update={"checkpoints": CheckpointConfig(milestone_rounds=10)})
+    with_milestones = plan_run(run.model_copy(update={"config": config}), Fleet((8, 8)))
+    assert with_milestones.seed_disk_bytes == report.seed_disk_bytes + 8 * 24e6
     assert report.seed_download_bytes_per_day == pytest.approx(86.4 * 6e6, rel=1e-3)
 
 

@@ -171,3 +171,17 @@ def test_under_layer_drop_a_run_finishes_without_a_middle_stages_only_host(play,
 def test_layer_drop_keeps_the_promises_through_any_faults(play, seeds):
     for seed in seeds:
         play(chaos, seed, spans=[(0, 1), (1, 2), (2, 3)], layer_drop=0.1)
+
+
+def test_a_seed_that_was_away_replays_a_milestone_rather_than_jump_over_it(play):
+    async def scenario(world):
+        await reach(world, 2)
+        world.kill("seed")
+        await reach(world, 6)
+        world.order(state="stop")
+        seed = world.start("seed", None)
+        assert await recover(world) == "finished"
+        assert 4 in [checkpoint[0].tip.round for checkpoint in seed.store.checkpoints()]
+
+    for seed in range(2):
+        play(scenario, seed, spans=PIPELINE, has_seed=True, rounds=100, codec="fp32", milestone_rounds=4)

@@ -23,6 +23,7 @@ def toy_run(
     round_tokens=2 * MICROBATCH,
     layer_drop=0,
     microbatch=MICROBATCH,
+    milestone_rounds=None,
     **diloco,
 ):
     training = {"total_tokens": rounds * round_tokens, "microbatch_size": 1, "microbatches_per_step": 1}
@@ -31,7 +32,7 @@ def toy_run(
         training=training | {"layer_drop": layer_drop},
         diloco={"tokens_per_round": round_tokens, "min_steps": 0, **diloco},
         compression={"deltas": codec},
-        checkpoints={"keep": 2},
+        checkpoints={"keep": 2, "milestone_rounds": milestone_rounds},
     )
     specs = [StageSpec(blocks=(s, s + 1), cost=1, layout=[("w", [size])]) for s in range(stages)]
     shard = Shard(blob=Blob(digest="0" * 64, size=0), sequences=1)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from swarm_node.config.schema import CheckpointConfig
 from swarm_node.errors import UserError
 from swarm_node.store import blob_store, files
-from swarm_node.store.commit import child, genesis
-from swarm_node.store.commits import CommitStore
+from swarm_node.store.commit import child, genesis, reissue
+from swarm_node.store.commits import CommitStore, by_round
 from swarm_node.store.folder import Folder
 from swarm_node.store.state import State, write_state
 
@@ -28,19 +29,19 @@ def opened(folder):
     return store
 
 
-def advance(store, stage, keep=2, in_use=()):
+def advance(store, stage, keep=2, in_use=(), every=None, anchor=None):
     parent = store.best(stage)
     value = 1000 * stage + (parent.header.height + 1 if parent else 0)
     state = write_state(store.blobs, SIZE, [np.full(SIZE, value)])
-    anchor = store.best(0).tip.anchor if stage else None
+    anchor = anchor or (store.best(0).tip.anchor if stage else None)
     store.add(child(parent, anchor, state, [], {}, [], {}, {}) if parent else genesis(stage, state))
-    store.prune(stage, keep, in_use)
+    store.prune(stage, keep, in_use, CheckpointConfig(milestone_rounds=every).is_milestone)
 
 
-def trained(folder, rounds, keep=2):
+def trained(folder, rounds, keep=2, every=None):
     store = opened(folder)
     for _, stage in itertools.product(range(rounds + 1), (0, 1)):
-        advance(store, stage, keep)
+        advance(store, stage, keep, every=every)
     return store
 
 
@@ -56,6 +57,33 @@ def test_the_last_checkpoints_are_kept_and_older_ones_deleted(tmp_path, keep):
     assert rounds_kept(opened(tmp_path)) == list(range(20, 20 - keep, -1))
     assert len(store.blobs.names()) <= 2 * keep + 1
     assert len(list((tmp_path / "commits").iterdir())) <= 16
+
+
+def test_seeds_keep_milestones_for_good_and_peers_do_not(tmp_path):
+    store = trained(tmp_path / "seed", 33, every=10)
+    assert rounds_kept(opened(tmp_path / "seed")) == [33, 32, 30, 20, 10]
+    assert len(store.blobs.names()) <= 2 * 5 + 1
+    assert rounds_kept(trained(tmp_path / "peer", 33, keep=0, every=10)) == [33, 32]
+
+
+def test_a_milestone_waits_for_a_stage_that_is_far_behind(tmp_path):
+    store, anchors = trained(tmp_path, 1), []
+    for _ in range(20):
+        advance(store, 0, every=5)
+        anchors.append(store.best(0).tip.anchor)
+    for anchor in anchors:
+        advance(store, 1, every=5, anchor=anchor)
+    assert rounds_kept(store) == [21, 20, 15, 10, 5]
+
+
+def test_a_milestone_outlives_a_rollback_until_its_round_is_trained_again(tmp_path):
+    store = trained(tmp_path, 16, every=5)
+    for commit in reissue(by_round(store.checkpoints())[5], 1):
+        store.add(commit)
+    for _, stage in itertools.product(range(8), (0, 1)):
+        advance(store, stage, every=5)
+    kept = [(checkpoint[0].tip.round, checkpoint[0].tip.era) for checkpoint in opened(tmp_path).checkpoints()]
+    assert kept == [(13, 1), (12, 1), (10, 1), (5, 1), (15, 0)]
 
 
 def test_a_stage_that_runs_ahead_does_not_cost_the_last_checkpoint(tmp_path):
