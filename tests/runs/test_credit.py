@@ -2,9 +2,12 @@
 
 import signal
 
+import pytest
+
 from tests.swarm import accepted
 
 
+@pytest.mark.slow
 def test_a_volunteer_who_moved_and_left_is_named_with_all_its_tokens_after_a_crash_of_the_seed(swarm, tmp_path):
     seed = swarm.seed()
     swarm.peer("0:1")

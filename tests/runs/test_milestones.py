@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from swarm_node.store.commits import by_round
 from tests.runs.test_mistakes import refusal
 
 
+@pytest.mark.slow
 def test_an_old_milestone_exports_as_it_was_from_the_folder_and_from_the_swarm(swarm, tmp_path):
     seed = swarm.seed({"checkpoints.milestone_rounds": 3, "checkpoints.keep": 1, "diloco.tokens_per_round": 640})
     swarm.peer("0:1")

@@ -72,7 +72,7 @@ def test_a_partition_heals_into_one_sides_checkpoint_and_the_other_reports_its_l
         assert any(sync.discarded for node in world.nodes.values() for sync in node.syncs)
 
     for seed in range(4):
-        play(scenario, seed, spans=[(0, 1), (0, 1), (1, 2), (1, 2)], has_seed=False, rounds=7)
+        play(scenario, seed, spans=[(0, 1), (0, 1), (1, 2), (1, 2)], has_seed=False, rounds=10)
 
 
 def test_the_next_in_line_leads_when_a_live_replica_never_does(play):
@@ -117,7 +117,7 @@ def test_disk_use_stops_growing(play):
         assert late <= early + 12
         assert await recover(world) == "finished"
 
-    play(scenario, 0, spans=[(0, 1), (0, 1), (1, 2)], has_seed=True, rounds=40)
+    play(scenario, 0, spans=[(0, 1), (0, 1), (1, 2)], has_seed=True, rounds=50)
 
 
 def test_a_replica_whose_state_rots_on_disk_fetches_it_again(play):
