@@ -43,6 +43,6 @@ def test_a_peer_whose_blobs_are_deleted_fetches_them_again(swarm):
 def test_a_peer_says_finished_only_once_a_seed_holds_the_last_round(swarm):
     swarm.seed({"training.total_tokens": 1920, "compression.deltas": "uint8"})
     peer = swarm.peer("0:2", "--upload", "400KB")
-    swarm.until(lambda: "finished" in peer.log, "finish")
+    swarm.until(lambda: ", finished;" in peer.log, "finish")
     assert swarm.organiser.store().checkpoints()[0][0].tip.tokens >= 1920
     assert peer.wait() == 0
