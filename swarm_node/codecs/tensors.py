@@ -1,12 +1,13 @@
 """Codecs for activations and their gradients, of shape [batch, tokens, width].
 
-`encode` and `decode` stay on the tensor's device and never wait for it, so neither can raise on a bad value.
-`check` does that, on the host, and must pass before `decode` sees another peer's bytes.
+`encode` and `decode` stay on the tensor's device and, but for a renewal of axes, never wait for it, so neither can
+raise on a bad value. `check` does that, on the host, and must pass before `decode` sees another peer's bytes.
 
     fp32, bf16     the values
     fp16           one fp32 scale, then the values over it
     uint16         a bf16 step for each block of 64, then the codes
     uint8, uint4   each sequence's first token in fp32, then steps and codes for the rest, after a rotation
+    uint2, uint1   see `shared_bits`
 
 A code `q` of `b` bits stands for `(q - (2**b - 1) / 2) * step`.
 """
@@ -19,15 +20,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swarm_node.codecs import axes, shared_bits
 from swarm_node.codecs.blocks import BITS, BLOCK, ROUND_UP, SIGNS, TINY, count_blocks, hadamard, packed_size
 from swarm_node.errors import BadData
 
 # Half of fp32's range, so that rounding inside `decode` cannot carry a checked value to infinity.
 _LARGEST = 2.0**127
 _FP16_PEAK = 2.0**15
+DIGEST_BYTES = 32
 
 
 def encoded_size(codec: str, shape: Sequence[int]) -> int:
+    """With its axes, if it has any. `sent_size` is what a link carries on average."""
     count = math.prod(shape)
     match codec:
         case "fp32":
@@ -39,11 +43,27 @@ def encoded_size(codec: str, shape: Sequence[int]) -> int:
         case "uint16" | "uint8" | "uint4":
             exact = _exact_count(codec, shape)
             return 4 * exact + packed_size(BITS[codec], count - exact)
+        case "uint2" | "uint1":
+            return shared_bits.encoded_size(codec, shape)
     raise ValueError(f"unknown tensor codec {codec!r}")
 
 
-def encode(codec: str, x: Tensor) -> Tensor:
-    """New 1-D uint8 bytes on the device of `x`. If `x` is not finite, `check` refuses them."""
+def axes_size(codec: str, shape: Sequence[int]) -> int:
+    """How many of the first encoded bytes are axes, which stay the same for many tensors."""
+    return axes.axes_size(shape[-1]) if codec in shared_bits.MEAN_BITS else 0
+
+
+def sent_size(codec: str, shape: Sequence[int], receivers: int = 1) -> float:
+    """The mean bytes on the wire. Each receiver is sent the axes once, and after that their SHA-256."""
+    size, shared = encoded_size(codec, shape), axes_size(codec, shape)
+    return size - shared + DIGEST_BYTES + receivers * shared / axes.lifetime(shape) if shared else size
+
+
+def encode(codec: str, x: Tensor, tracker: axes.Tracker | None = None) -> Tensor:
+    """New 1-D uint8 bytes on the device of `x`. If `x` is not finite, `check` refuses them.
+
+    Without the `tracker` of its cut, a tensor that needs axes gets its own.
+    """
     x = x.detach()
     match codec:
         case "fp32":
@@ -61,6 +81,8 @@ def encode(codec: str, x: Tensor) -> Tensor:
             # The first token is an attention sink, hundreds of times larger than the others.
             rotated = _multiply(_to_blocks(x[:, 1:]), _rotation(x.device))
             return _join(x[:, 0].float(), *_quantise(rotated, BITS[codec]))
+        case "uint2" | "uint1":
+            return shared_bits.encode(codec, x, tracker or axes.Tracker(x.shape, x.device))
     raise ValueError(f"unknown tensor codec {codec!r}")
 
 
@@ -77,6 +99,8 @@ def check(codec: str, data: bytes | memoryview, shape: Sequence[int]) -> float:
             bounds = [_peak_bf16(raw)]
         case "fp16":
             bounds = [_peak_fp32(raw[:4]) * float(_peak_bits(raw[4:]).view(np.float16))]
+        case "uint2" | "uint1":
+            bounds = [shared_bits.bound(raw, shape)]
         case _:
             start, end = _steps_range(codec, shape)
             # A rotation keeps a block's norm, which may all land on one element.
@@ -100,6 +124,8 @@ def decode(codec: str, data: Tensor, shape: Sequence[int]) -> Tensor:
             return data.view(torch.bfloat16).reshape(tuple(shape)).float()
         case "fp16":
             return data[4:].view(torch.float16).reshape(tuple(shape)).float().mul_(data[:4].view(torch.float32))
+        case "uint2" | "uint1":
+            return shared_bits.decode(codec, data, shape)
     batch, tokens, width = shape
     start, end = _steps_range(codec, shape)
     blocks = _dequantise(data[start:end].view(torch.bfloat16), data[end:], BITS[codec])

@@ -4,7 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-TensorCodec = Literal["fp32", "bf16", "fp16", "uint16", "uint8", "uint4"]
+PlainCodec = Literal["fp32", "bf16", "fp16", "uint16", "uint8", "uint4"]
+TensorCodec = Literal[PlainCodec, "uint2", "uint1"]
 DeltaCodec = Literal["fp32", "bf16", "fp16", "uint16", "uint8", "uint4", "uint2"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -86,7 +87,7 @@ class DilocoConfig(Section):
 class CompressionConfig(Section):
     activations: TensorCodec = "uint8"
     gradients: TensorCodec = "uint8"
-    returned_activations: TensorCodec = Field("uint16", description="Only a reversible model sends them.")
+    returned_activations: PlainCodec = Field("uint16", description="Only a reversible model sends them.")
     deltas: DeltaCodec = "uint8"
 
 

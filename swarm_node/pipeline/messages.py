@@ -1,12 +1,16 @@
 """A microbatch on the wire: one nested call, whose reply is the loss and the gradient."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from swarm_node.codecs.tensors import DIGEST_BYTES
 from swarm_node.net.rpc import Method
 from swarm_node.net.wire import Count, Message, Seconds
 from swarm_node.store.commit import Anchor
+
+# The digest of the axes that a payload was sent without.
+OmittedAxes = Annotated[bytes, Field(max_length=DIGEST_BYTES)]
 
 
 class Microbatch(Message):
@@ -16,6 +20,7 @@ class Microbatch(Message):
     train: bool = True
     seconds_left: Seconds = Field(1e7, description="After which the caller gives up, so further work is wasted.")
     skip: list[Count] = Field([], max_length=256, description="The stages that layer drop has drawn for it.")
+    axes: OmittedAxes = b""
 
 
 class Outcome(Message):
@@ -26,6 +31,7 @@ class Outcome(Message):
     held: Seconds = 0
     latency: Seconds = 0
     service: Seconds = 0
+    axes: OmittedAxes = b""
 
 
 MICROBATCH = Method("microbatch", Microbatch, Outcome, "pipeline", rate=2000)

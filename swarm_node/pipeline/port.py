@@ -1,11 +1,17 @@
 """Where a span's tensors come onto its device, and leave it."""
 
+from typing import Literal
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from swarm_node.codecs import tensors
+from swarm_node.codecs.axes import Tracker
 from swarm_node.config.run import Run
+
+# What is sent, and from which stage. Each has axes of its own.
+Cut = tuple[Literal["activations", "gradients", "returned_activations"], int]
 
 
 class Port:
@@ -16,6 +22,7 @@ class Port:
     def __init__(self, run: Run, device: torch.device) -> None:
         self.device = device
         self._shape = run.boundary_shape
+        self._trackers: dict[Cut, Tracker] = {}
 
     def tokens(self, array: np.ndarray) -> Tensor:
         return self._upload(array, torch.int64)
@@ -23,8 +30,10 @@ class Port:
     def decode(self, codec: str, data: memoryview) -> Tensor:
         return tensors.decode(codec, self._upload(np.frombuffer(data, np.uint8), torch.uint8), self._shape)
 
-    def encode(self, codec: str, tensor: Tensor) -> Tensor:
-        return tensors.encode(codec, tensor).to("cpu", non_blocking=True)
+    def encode(self, codec: str, tensor: Tensor, cut: Cut) -> Tensor:
+        if tensors.axes_size(codec, self._shape) and cut not in self._trackers:
+            self._trackers[cut] = Tracker(self._shape, self.device)
+        return tensors.encode(codec, tensor, self._trackers.get(cut)).to("cpu", non_blocking=True)
 
     def loss(self, loss: Tensor) -> Tensor:
         return loss.detach().to("cpu", non_blocking=True)

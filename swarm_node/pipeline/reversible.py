@@ -50,15 +50,16 @@ class ReversibleChain(StageChain):
                 hidden, gradient = _rewind(replica.stage, hidden, gradient, flight.positions)
             if not (entry := flight.pins[0][0].stage).first:
                 self._compare(_witness(hidden), flight.inputs)
-                return self._reply(hidden, gradient)
+                return self._reply(flight.stages[0], hidden, gradient)
             embedded = entry.embed(flight.inputs)
             self._compare(hidden, embedded.detach())
             if embedded.requires_grad:  # not under LoRA
                 embedded.backward(gradient)
             return []
 
-    def _reply(self, inputs: Tensor, gradient: Tensor) -> Reply:
-        return [*super()._reply(inputs, gradient), self._port.encode(self._codecs.returned_activations, inputs)]
+    def _reply(self, stage: int, inputs: Tensor, gradient: Tensor) -> Reply:
+        returned = self._port.encode(self._codecs.returned_activations, inputs, ("returned_activations", stage))
+        return [*super()._reply(stage, inputs, gradient), returned]
 
     def _compare(self, rebuilt: Tensor, true: Tensor) -> None:
         error = ((rebuilt - true).norm() / true.norm().clamp_min(1e-20)).nan_to_num(1, 1)

@@ -32,6 +32,7 @@ Reply = list[Tensor]
 class Flight:
     """A microbatch between its forward and its backward."""
 
+    stages: Sequence[int]
     pins: list[tuple[Replica, Version]] = field(default_factory=list)
     inputs: Tensor | None = None
     outputs: Tensor | None = None
@@ -78,7 +79,7 @@ class StageChain:
             replica.stage.compute_in(precision)
 
     def _forward(self, stages: Sequence[int], inputs: Inputs, targets: np.ndarray | None, train: bool) -> Flight:
-        flight = Flight()
+        flight = Flight(stages)
         with self._abandoning(flight), torch.set_grad_enabled(train):
             if isinstance(inputs, np.ndarray):
                 hidden = flight.inputs = self._port.tokens(unmarked(inputs))
@@ -121,7 +122,7 @@ class StageChain:
         flight = self._start(stages, inputs, targets, train)
         assert flight.outputs is not None
         with self._abandoning(flight):
-            activations = self._port.encode(self._codecs.activations, flight.outputs)
+            activations = self._port.encode(self._codecs.activations, flight.outputs, ("activations", stages[-1]))
             if train:
                 drop_values(flight.outputs)
                 if flight.inputs is not None and flight.inputs.requires_grad and flight.pins[0][0].stage.offload:
@@ -173,11 +174,11 @@ class StageChain:
         assert flight.inputs is not None and flight.outputs is not None
         weights = [self._loss_weight() * flight.counted_share for _ in flight.router_losses]
         torch.autograd.backward([flight.outputs, *flight.router_losses], [gradient, *weights])
-        return [] if flight.inputs.grad is None else self._reply(flight.inputs, flight.inputs.grad)
+        return [] if flight.inputs.grad is None else self._reply(flight.stages[0], flight.inputs, flight.inputs.grad)
 
-    def _reply(self, inputs: Tensor, gradient: Tensor) -> Reply:
+    def _reply(self, stage: int, inputs: Tensor, gradient: Tensor) -> Reply:
         unscaled = gradient.div_(self._scale.value) if self._scale.enabled else gradient
-        return [self._port.encode(self._codecs.gradients, unscaled)]
+        return [self._port.encode(self._codecs.gradients, unscaled, ("gradients", stage))]
 
     def step(self, swarm_tokens: int) -> None:
         steps = {stage: replica.step_if_due(swarm_tokens) for stage, replica in self.replicas.items()}

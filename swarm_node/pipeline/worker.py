@@ -12,6 +12,7 @@ from swarm_node import aio
 from swarm_node.errors import BadData
 from swarm_node.net.rpc import Caller, CallFailed, Calls
 from swarm_node.pipeline import layer_drop
+from swarm_node.pipeline.axes_exchange import AxesExchange
 from swarm_node.pipeline.engine import Job, Passes
 from swarm_node.pipeline.messages import MICROBATCH, Microbatch, Outcome
 from swarm_node.pipeline.meter import Meter
@@ -64,6 +65,8 @@ class Worker:
         self._lo, self._hi = job.span
         self._passes = passes
         self._payloads = Payloads(self._run)
+        self._codecs = self._run.config.compression
+        self._axes = AxesExchange(self._run.boundary_shape, calls)
         self._swarm_tokens = 0
         self._timed = 0
 
@@ -88,6 +91,7 @@ class Worker:
 
     async def serve(self, caller: Caller, request: Microbatch) -> Outcome:
         arrived = aio.now()
+        request = await self._axes.restore(self._codecs.activations, request, caller.peer, request.seconds_left)
         if request.stage == 0 or self.in_flight >= self.capacity:
             return BUSY
         outcome = await self.process(request, *self._payloads.read_request(request.payload))
@@ -97,7 +101,7 @@ class Worker:
             self._meter.witness(caller.peer, self._run.config.microbatch_tokens, self._board.view.round)
         service = self.service or 0
         timing = {"held": aio.now() - arrived, "latency": service + self._router.latency, "service": service}
-        return outcome.model_copy(update=timing)
+        return self._axes.shorten(self._codecs.gradients, outcome.model_copy(update=timing), caller.peer)
 
     async def process(self, request: Microbatch, inputs: Inputs, targets: np.ndarray) -> Outcome:
         if not self._can_serve(request):
@@ -214,10 +218,11 @@ class Worker:
         return first.tip.anchor if first else request.anchor
 
     async def _call(self, peer: str, request: Microbatch) -> Outcome | None:
-        started = aio.now()
+        started, request = aio.now(), self._axes.shorten(self._codecs.activations, request, peer)
         try:
             reply = await self._calls.call(peer, MICROBATCH, request, request.seconds_left, self._payloads.reply_bytes)
             if reply.status == "done" and request.train:
+                reply = await self._axes.restore(self._codecs.gradients, reply, peer, request.seconds_left)
                 self._payloads.check_reply(reply.payload)
         except (CallFailed, BadData) as error:
             log.debug("microbatch failed: %s", error)
@@ -237,6 +242,7 @@ class Worker:
 
     def forget_the_departed(self) -> None:
         self._router.keep_only(self._board.view.beats)
+        self._axes.keep_only(self._board.view.beats)
 
 
 class _NoRoute(Exception):

@@ -13,7 +13,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from swarm_node.config.run import Run
 from swarm_node.config.schema import TrainingConfig
 from swarm_node.pipeline.engine import OneDevice
-from swarm_node.pipeline.port import Port
+from swarm_node.pipeline.port import Cut, Port
 from swarm_node.replica.optimizer import InnerOptimizer, Optimizer
 from swarm_node.replica.replica import Replica
 
@@ -33,12 +33,12 @@ class _RowPort(Port):
     def decode(self, codec: str, data: memoryview) -> Tensor:
         return super().decode(codec, data)[self._rows].clone()
 
-    def encode(self, codec: str, tensor: Tensor) -> Tensor:
+    def encode(self, codec: str, tensor: Tensor, cut: Cut) -> Tensor:
         # A sum, since gloo cannot gather parts of unequal sizes.
         whole = tensor.new_zeros(self._shape)
         whole[self._rows] = tensor.detach()
         dist.all_reduce(whole)
-        return super().encode(codec, whole)
+        return super().encode(codec, whole, cut)
 
     def loss(self, loss: Tensor) -> Tensor:
         return super().loss(self.total(loss.detach() * self.share))

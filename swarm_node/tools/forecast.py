@@ -50,8 +50,8 @@ def boundary_bytes(run: Run) -> tuple[float, float]:
     """What a token sends across a cut, forward and back."""
     codecs, tokens = run.config.compression, run.config.microbatch_tokens
     returning = [codecs.gradients, *[codecs.returned_activations] * run.model.reversible]
-    forward = tensors.encoded_size(codecs.activations, run.boundary_shape) / tokens + _LABEL_BYTES
-    return forward, sum(tensors.encoded_size(codec, run.boundary_shape) for codec in returning) / tokens
+    forward = tensors.sent_size(codecs.activations, run.boundary_shape) / tokens + _LABEL_BYTES
+    return forward, sum(tensors.sent_size(codec, run.boundary_shape) for codec in returning) / tokens
 
 
 def delta_bytes(run: Run) -> list[int]:

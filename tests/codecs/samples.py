@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from swarm_node.codecs.axes import Tracker
+
 KINDS = ["normal", "outliers", "heavy", "sparse", "constant", "offset", "tiny", "huge"]
 
 
@@ -24,6 +26,13 @@ def sample(kind: str, shape, seed: int = 0) -> np.ndarray:
         case "huge":
             x *= 1e30
     return x.astype(np.float32)
+
+
+def between_renewals(shape, device) -> Tracker:
+    """Renewing axes is the one thing that may wait for a device."""
+    tracker = Tracker(shape, device)
+    tracker.due = -1
+    return tracker
 
 
 def relative_error(decoded, x) -> float:

@@ -8,10 +8,12 @@ import torch
 from swarm_node.codecs.tensors import check, decode, encode, encoded_size
 from swarm_node.config.schema import TensorCodec
 from swarm_node.errors import BadData
-from tests.codecs.samples import KINDS, relative_error, sample
+from tests.codecs.samples import KINDS, between_renewals, relative_error, sample
 
 CODECS = get_args(TensorCodec)
-ERRORS = {"fp32": 0, "bf16": 4e-3, "fp16": 5e-4, "uint16": 2e-4, "uint8": 0.01, "uint4": 0.15}  # docs/compression.md
+# As in docs/compression.md.
+ERRORS = {"fp32": 0, "bf16": 4e-3, "fp16": 5e-4, "uint16": 2e-4, "uint8": 0.01, "uint4": 0.15}
+ERRORS |= {"uint2": 0.4, "uint1": 0.65}
 SHAPE = (3, 9, 100)
 
 
@@ -141,7 +143,7 @@ def test_garbage_is_refused_or_decodes_within_its_bound(codec):
 @pytest.mark.parametrize("codec", CODECS)
 def test_never_reads_a_value_on_the_host(codec):
     # Meta tensors have no values, so anything that would wait for a GPU raises.
-    data = encode(codec, torch.empty(SHAPE, device="meta"))
+    data = encode(codec, torch.empty(SHAPE, device="meta"), between_renewals(SHAPE, "meta"))
     assert decode(codec, data, SHAPE).shape == SHAPE
 
 
@@ -158,7 +160,7 @@ def test_on_cuda(codec):
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.autocast("cuda", torch.float16):
-            data = encode(codec, bad)
+            data = encode(codec, bad, between_renewals(SHAPE, "cuda"))
             decode(codec, data, SHAPE)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -34,6 +34,22 @@ def test_reversible_peers_report_their_error_and_a_middle_one_passes_its_inputs_
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_two_bits_and_one_train_through_a_joiner_a_retry_and_a_restart(swarm):
+    swarm.seed(layers(3) | {"compression.activations": "uint2", "compression.gradients": "uint1"})
+    first, middle, _ = (swarm.peer(blocks) for blocks in ("0:1", "1:2", "2:3"))
+    swarm.rounds(2)
+    swarm.contributing(swarm.peer("1:2"))
+    middle.kill()
+    swarm.rounds(2)
+    first.kill()
+    first.start()
+    status = swarm.rounds(3)
+    assert status["loss"] < 4  # from 5.5
+    assert not any(peer["dropped_microbatches"] or peer["flagged_rounds"] for peer in status["peers"])
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("name", ["reversible", "moe"])
 def test_a_shipped_config_trains_across_peers(swarm, tmp_path, name):
