@@ -102,6 +102,11 @@ def record_rows(out):
     wrap("swarm_node.pipeline.reader:read_rows", read_rows)
 
 
+def be_lean():
+    """On a CPU it saves nothing, so no peer would choose it."""
+    wrap("swarm_node.node.capacity:Capacity.load_for", lambda original, *given: original(*given)._replace(lean=True))
+
+
 def slow_down(factor):
     def around(original, *arguments):
         started = time.monotonic()

@@ -1,5 +1,6 @@
 """What this machine can host, within the limits that its volunteer set."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -30,6 +31,7 @@ class Capacity:
         self._planner = MemoryPlanner(run, devices[0].type, self.precision, len(devices), parallel)
         self._memory = _limit(resources.memory, min(map(free_memory, devices)))
         self._ram = _limit(resources.ram, free_memory(torch.device("cpu")))
+        self._fastest = functools.cache(functools.partial(self._planner.fastest, memory=self._memory, ram=self._ram))
         ours = sum(path.stat().st_size for path in folder.glob("blobs/*"))
         self._disk = _limit(resources.disk, shutil.disk_usage(folder).free + ours)
         self.cache_bytes = min(_CACHE_BYTES, self._disk // 8)
@@ -57,7 +59,7 @@ class Capacity:
     def _problem(self, span: Span) -> str | None:
         """What keeps a span from fitting under any load."""
         planner, (lo, hi) = self._planner, span
-        load = planner.fastest(lo, hi, self._memory, self._ram) or planner.lightest(lo, hi)
+        load = self._fastest(lo, hi) or planner.lightest(lo, hi)
         memory, ram = planner.needs(lo, hi, load)
         for what, flag, need, have in (
             ("memory", "--memory", memory, self._memory),
@@ -72,7 +74,8 @@ class Capacity:
         bounds, most = self._run.boundaries, self._resources.max_blocks
         failed = any(lo <= other_lo and other_hi <= hi for other_lo, other_hi in self._too_long)
         short_enough = most is None or bounds[hi] - bounds[lo] <= most
-        return short_enough and not failed and self._problem((lo, hi)) is None
+        load = self._fastest(lo, hi) if short_enough and not failed else None
+        return load is not None and self._planner.plan(lo, hi, *load).disk <= self._disk - self.cache_bytes
 
     def reach(self) -> list[int]:
         count = len(self._run.model.stages)
@@ -99,7 +102,7 @@ class Capacity:
         lightest = planner.lightest(*span)
         if planner.needs(*span, lightest)[1] > self._ram:
             lightest = Load(lightest.in_flight, recompute=True)
-        load = lightest if self._lightest else planner.fastest(*span, self._memory, self._ram) or lightest
+        load = lightest if self._lightest else self._fastest(*span) or lightest
         # One device takes fewer in flight and recomputes as it goes. For anything else the span is loaded again.
         saves_more = (load.lean, load.offload) < (lightest.lean, lightest.offload)
         self._lighter_is_left = load != lightest if self.crew else saves_more

@@ -87,6 +87,24 @@ def test_four_stages_train_on_through_the_loss_of_a_middle_one_until_it_has_a_ho
     assert swarm.finish(4)[1].header.credits[peers[1].id] > 0
 
 
+@pytest.mark.slow
+def test_a_lean_peer_averages_with_an_ordinary_one_and_resumes(swarm):
+    training = {"min_peers": 3, "optimizer": "muon", "schedule": "wsd"}
+    swarm.seed({f"training.{key}": value for key, value in training.items()})
+    lean, beside, _ = swarm.peer("0:1", hook=hooks.be_lean), swarm.peer("0:1"), swarm.peer("1:2", hook=hooks.be_lean)
+    swarm.contributing(lean, beside)
+    status = swarm.status(lambda status: status["round"] >= 3)
+    assert status["loss"] < 4  # from 5.5
+    assert not any(peer["flagged_rounds"] for peer in status["peers"])
+    store = swarm.organiser.store()
+    assert any(commit.header.contributions.keys() == {lean.id, beside.id} for commit in store.ancestry(store.best(0)))
+    os.killpg(lean.pid, signal.SIGINT)
+    assert lean.wait() == 0
+    swarm.contributing(lean.start(), beside)
+    assert "Ignoring" not in lean.log
+    swarm.finish()
+
+
 def ranks_of(peer):
     return [child for child in psutil.Process(peer.pid).children() if "swarm_node.team" in " ".join(child.cmdline())]
 

@@ -9,7 +9,7 @@ import pytest
 from swarm_node.model.memory import MemoryPlanner
 from swarm_node.node.joining import stored_charter
 from swarm_node.store.folder import Folder
-from tests.hooks import wrap
+from tests.hooks import be_lean, wrap
 
 IN_FLIGHT = 2
 
@@ -20,7 +20,7 @@ def memory(pid, field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
-def record_idle(path):
+def record_idle(path, lean):
     """The process once it has joined, just before it loads its span."""
 
     def load_for(original, capacity, span):
@@ -30,17 +30,20 @@ def record_idle(path):
         return load
 
     wrap("swarm_node.node.capacity:Capacity.load_for", load_for)
+    if lean:
+        be_lean()
 
 
 @pytest.mark.parametrize(
-    ("width", "blocks", "spans"),
+    ("width", "blocks", "spans", "lean"),
     [
-        pytest.param(512, 8, [(0, 2), (0, 2)], id="28M-two-replicas"),
-        pytest.param(768, 8, [(0, 1), (1, 2)], id="62M"),
-        pytest.param(1024, 8, [(0, 1), (1, 2)], id="110M"),
+        pytest.param(512, 8, [(0, 2), (0, 2)], False, id="28M-two-replicas"),
+        pytest.param(768, 8, [(0, 1), (1, 2)], False, id="62M"),
+        pytest.param(1024, 8, [(0, 1), (1, 2)], False, id="110M"),
+        pytest.param(1024, 8, [(0, 2)], True, id="110M-lean"),
     ],
 )
-def test_a_peers_peak_is_within_a_fifth_of_its_plan(swarm, tmp_path, width, blocks, spans):
+def test_a_peers_peak_is_within_a_fifth_of_its_plan(swarm, tmp_path, width, blocks, spans, lean):
     sizes = f"hidden_size: {width}, intermediate_size: {3 * width}, num_attention_heads: {width // 64}"
     settings = {
         "model.config": f"{{model_type: llama, {sizes}, num_hidden_layers: {blocks}}}",
@@ -50,10 +53,10 @@ def test_a_peers_peak_is_within_a_fifth_of_its_plan(swarm, tmp_path, width, bloc
         "training.min_peers": len(spans),
         "diloco.tokens_per_round": 512,
     }
-    swarm.seed(settings)
+    swarm.seed(settings | ({"training.optimizer": "muon"} if lean else {}))
     idle = [tmp_path / f"idle-{index}" for index in range(len(spans))]
     peers = [
-        swarm.peer(None, f"--stages={lo}:{hi}", hook=partial(record_idle, path))
+        swarm.peer(None, f"--stages={lo}:{hi}", hook=partial(record_idle, path, lean))
         for (lo, hi), path in zip(spans, idle, strict=True)
     ]
     swarm.status(lambda status: max(status["checkpoints"], default=0) >= 2, "two outer steps", seconds=900)
@@ -62,8 +65,8 @@ def test_a_peers_peak_is_within_a_fifth_of_its_plan(swarm, tmp_path, width, bloc
 
     planner, ratios = MemoryPlanner(stored_charter(Folder(swarm.organiser.folder)).run, "cpu", "fp32"), []
     for peer, span, path in zip(peers, spans, idle, strict=True):
-        plan, base = planner.plan(*span, IN_FLIGHT, recompute=False), int(path.read_text())
+        plan, base = planner.plan(*span, IN_FLIGHT, lean=lean), int(path.read_text())
         peak, planned = memory(peer.pid, "VmHWM") - base, plan.device + plan.host
         ratios.append(peak / planned)
         print(f"\nstages {span}: idle {base / 1e6:.0f} MB, peak {peak / 1e6:.0f} more, plan {planned / 1e6:.0f}")
-    assert all(0.8 <= ratio <= 1.2 for ratio in ratios), ratios
+    assert all(0.8 <= ratio <= (1 if lean else 1.2) for ratio in ratios), ratios
