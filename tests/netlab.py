@@ -38,11 +38,17 @@ BATCH_BYTES = 16384  # the most that TCP hands to a delay line at once
 
 NAT_RULES = """
 table ip home {
-    chain postrouting { type nat hook postrouting priority srcnat; oifname "eth0" masquerade; }
+    chain postrouting { type nat hook postrouting priority srcnat; oifname "eth0" %s; }
     chain forward { type filter hook forward priority 0; iifname "eth0" ct state != { established, related } drop; }
     chain input { type filter hook input priority 0; iifname "eth0" ct state != { established, related } drop; }
 }
 """
+# The outer port of a connection: the inner one, another that depends only on that, or a new one for each destination.
+PORT_RULES = {
+    "kept": "masquerade",
+    "changed": "meta l4proto { tcp, udp } masquerade to :20000-29999",
+    "random": "masquerade fully-random",
+}
 HUB_RULES = "table ip hub { chain partition { type filter hook forward priority 0; }; }"
 
 
@@ -155,10 +161,10 @@ class Lab:
             host.shape(mbit)
         return host
 
-    def nat_host(self) -> Host:
+    def nat_host(self, ports: str = "kept", delay_ms: float = 0) -> Host:
         """A host behind its own masquerading router, which drops packets that nobody inside asked for."""
-        router = self._attach(delay_ms=0, forwards=True)
-        _nft(router.namespace, NAT_RULES)
+        router = self._attach(delay_ms, forwards=True)
+        _nft(router.namespace, NAT_RULES % PORT_RULES[ports])
         namespace = self._namespace(f"{self._links}-lan", forwards=False)
         _run(f"ip -n {namespace} link add eth0 type veth peer name lan netns {router.namespace}")
         ip = self._address(namespace, router.namespace, "lan", f"192.168.{self._links}")

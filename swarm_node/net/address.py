@@ -89,6 +89,11 @@ def tcp_endpoint(address: str) -> tuple[str, int] | None:
     return (match[2], int(match[3])) if match else None
 
 
+def quic_port(address: str) -> int | None:
+    match = re.fullmatch(r"/ip[46]/[^/]+/udp/(\d+)/quic-v1", address)
+    return int(match[1]) if match else None
+
+
 def host_of(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     match = re.match(r"/ip[46]/([^/]+)", address)
     return ipaddress.ip_address(match[1]) if match else None
@@ -101,6 +106,12 @@ def is_loopback(address: str) -> bool:
 
 def is_relayed(address: str) -> bool:
     return "/p2p-circuit" in address
+
+
+def relay_of(address: str) -> str:
+    """The id of the relay that it leads through, if any."""
+    match = re.search(f"{_PEER}/p2p-circuit", address)
+    return match[1] if match else ""
 
 
 def best_first(addresses: Iterable[str]) -> list[str]:

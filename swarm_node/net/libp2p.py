@@ -1,7 +1,7 @@
 """The only module that imports hivemind: its libp2p daemon, its DHT and its key format.
 
-Private parts in use, pinned by tests/net/test_libp2p.py: `P2P._make_process_args`, `_child`, `_client.connect` and
-`_client.control._pending_calls`.
+Private parts in use, pinned by tests/net/test_libp2p.py: `P2P._make_process_args`, `_child`, `_client.connect`,
+`_client.disconnect` and `_client.control._pending_calls`.
 """
 
 import asyncio
@@ -24,6 +24,8 @@ from hivemind.proto import crypto_pb2
 from hivemind.utils.logging import use_hivemind_log_handler
 from hivemind.utils.multiaddr import Multiaddr
 from hivemind.utils.serializer import MSGPackSerializer
+
+from swarm_node import aio
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -130,6 +132,11 @@ def _as_connection_error() -> Iterator[None]:
         raise ConnectionError(str(error)) from error
 
 
+def is_another_node(error: OSError) -> bool:
+    """Whether a dial failed because whoever answered has another id."""
+    return "peer id mismatch" in str(error)
+
+
 class Daemon:
     """One libp2p daemon process. Whatever goes wrong with it is an `OSError`."""
 
@@ -168,6 +175,30 @@ class Daemon:
     async def connect(self, peer: str, addresses: Sequence[str]) -> None:
         with _as_connection_error():
             await self._p2p._client.connect(PeerID.from_base58(peer), [_for_the_daemon(a) for a in addresses])
+
+    async def disconnect(self, peer: str) -> None:
+        with _as_connection_error():
+            await self._p2p._client.disconnect(PeerID.from_base58(peer))
+
+    async def knock(self, addresses: Sequence[str], seconds: float) -> str | None:
+        """The first of these at which a daemon answers. Each is dialled from our port, for an id that nobody has."""
+
+        async def dial(address: str) -> str | None:
+            try:
+                await self.connect(PeerID(_SHA256_MULTIHASH + os.urandom(32)).to_base58(), [address])
+            except OSError as error:
+                return address if is_another_node(error) else None
+            return None
+
+        dials = [asyncio.create_task(dial(address)) for address in addresses]
+        try:
+            with contextlib.suppress(TimeoutError):
+                for outcome in asyncio.as_completed(dials, timeout=seconds):
+                    if answered := await outcome:
+                        return answered
+            return None
+        finally:
+            await aio.cancel(dials)
 
     async def connections(self) -> list[tuple[str, str]]:
         """The peer and the remote address of each."""

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from swarm_node import aio
 from swarm_node.errors import UserError
-from swarm_node.net.address import best_first, host_of, is_loopback, is_relayed, tcp_endpoint
-from swarm_node.net.libp2p import Daemon, DaemonOptions, Stream
-from swarm_node.net.reachability import DIAL_BACK, DialBack, dial_back, relay_carries_traffic
+from swarm_node.net.address import best_first, host_of, is_loopback, is_relayed, quic_port, tcp_endpoint
+from swarm_node.net.libp2p import Daemon, DaemonOptions, Stream, is_another_node
+from swarm_node.net.mirror import REFLECT, Mirror
+from swarm_node.net.reachability import CLOCK, DIAL_BACK, DialBack, dial_back, relay_carries_traffic, tell_time
 from swarm_node.net.relays import reach_relays
 from swarm_node.net.rpc import Gate, Rpc
 
@@ -25,6 +26,9 @@ class Network:
         self.options = options
         self.rpc = Rpc(self._dial, gate, upload_rate)
         self.rpc.serve(DIAL_BACK, dial_back)
+        self.rpc.serve(CLOCK, tell_time)
+        self._mirror = Mirror()
+        self.rpc.serve(REFLECT, self._mirror.reflect)
         self.book: dict[str, list[str]] = {}
         self.addresses: list[str] = []
         self.relays: dict[str, list[str]] = {}  # those in use, with the addresses at which others may try them
@@ -44,6 +48,7 @@ class Network:
 
     async def stop(self) -> None:
         self.rpc.drop_all()
+        self._mirror.close()
         if self._running:
             self._running = False
             await self.daemon.stop()
@@ -106,7 +111,10 @@ class Network:
     def _with_relays(self, reached: dict[str, str]) -> DaemonOptions:
         self.relays = {relay: self._direct_addresses(relay)[:2] or [address] for relay, address in reached.items()}
         routes = tuple(f"{address}/p2p/{relay}" for relay, address in reached.items())
-        return replace(self.options, mode="relayed", relays=routes)
+        listen = self.options.listen
+        if not any(map(quic_port, listen)):  # holes are punched with QUIC: see `punch`
+            listen += tuple(f"{a.replace('/tcp/', '/udp/')}/quic-v1" for a in listen[:1] if tcp_endpoint(a))
+        return replace(self.options, mode="relayed", relays=routes, listen=listen)
 
     async def _switch(self, options: DaemonOptions) -> None:
         async with self._switching:
@@ -132,6 +140,8 @@ class Network:
                 break
         else:
             log.warning("This node's relay cuts connections short, so peers behind NAT cannot rely on it.")
+        if self.options.mode == "relay" and (endpoint := tcp_endpoint(self.options.listen[0])):
+            await self._mirror.open(endpoint)
         await self.daemon.serve(self.rpc.accept)
         await self._list_addresses()
 
@@ -144,6 +154,7 @@ class Network:
 
     async def _list_addresses(self) -> None:
         own = best_first([*self._observed, *(a for a in await self.daemon.addresses() if not is_relayed(a))])
+        own = [address for address in own if not (self.relays and quic_port(address))]
         # The daemon leaves out relays on private addresses, which serve a LAN or a Docker host well.
         circuits = [f"{host}/p2p/{relay}/p2p-circuit" for relay, hosts in self.relays.items() for host in hosts]
         self.addresses = best_first([a for a in own[:6] if not is_loopback(a)] + circuits or own)
@@ -154,7 +165,7 @@ class Network:
         try:
             await daemon.connect(peer, self.book.get(peer, []))
         except ConnectionError as error:
-            if "peer id mismatch" in str(error):  # said once: the next dials fail only with "dial backoff"
+            if is_another_node(error):  # said once: the next dials fail only with "dial backoff"
                 self.replaced.add(peer)
             raise
         self.replaced.discard(peer)

@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 from swarm_node import aio
 from swarm_node.errors import BadData
+from swarm_node.net.address import relay_of
 from swarm_node.net.libp2p import Stream
+from swarm_node.net.relay_load import RelayLoad
 from swarm_node.net.uplink import LARGEST_FRAME, SMALLEST_FRAME, Frame, Gauge, Window
 from swarm_node.net.wire import ACKNOWLEDGEMENT, FRAME_LENGTH
 from swarm_node.timing import STALL_SECONDS
@@ -29,6 +31,7 @@ class _Route:
 class Sender:
     def __init__(self, cap: float | None) -> None:
         self.gauge = Gauge(cap)
+        self.relay_loads: dict[str, RelayLoad] = defaultdict(RelayLoad)
         self._pace = aio.Pace(cap) if cap else None
         self._routes: dict[str, _Route] = defaultdict(_Route)
 
@@ -59,14 +62,17 @@ class Sender:
                     start, rest = b"", rest[size:]
 
         async def confirm() -> None:
-            left = len(payload)
+            left, relay = len(payload), relay_of(stream.address)
             while left:
                 await written.acquire()
                 async with asyncio.timeout(STALL_SECONDS):
                     if await stream.reader.readexactly(len(ACKNOWLEDGEMENT)) != ACKNOWLEDGEMENT:
                         raise BadData("it did not take the payload")
                 frame, now = frames.popleft(), aio.now()
-                self.gauge.deliver(frame.size, route.window.acknowledge(frame, now), now)
+                queued = route.window.acknowledge(frame, now)
+                self.gauge.deliver(frame.size, queued, now)
+                if load := self.relay_loads.get(relay):
+                    load.deliver(stream.peer, frame.size, queued, frame.sent, now)
                 route.room.notify()
                 left -= frame.size
 

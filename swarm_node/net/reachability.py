@@ -6,6 +6,7 @@ import time
 
 from pydantic import Field
 
+from swarm_node import aio
 from swarm_node.net.address import host_of, is_relayed
 from swarm_node.net.libp2p import Daemon, DaemonOptions, Stream
 from swarm_node.net.rpc import Caller, Method
@@ -25,7 +26,16 @@ class DialBackResult(Message):
     time: float
 
 
+class Clock(Message):
+    seconds: float = Field(ge=0, le=1e12, description="From any start, and never set back.")
+
+
 DIAL_BACK = Method("dial-back", DialBack, DialBackResult, rate=1)
+CLOCK = Method("clock", Message, Clock, rate=2)
+
+
+async def tell_time(caller: Caller, request: Message) -> Clock:
+    return Clock(seconds=aio.now())
 
 
 async def dial_back(caller: Caller, request: DialBack) -> DialBackResult:

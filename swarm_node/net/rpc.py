@@ -3,17 +3,18 @@
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from swarm_node import release
-from swarm_node.aio import Pace, now
+from swarm_node.aio import Pace, Signal, now
 from swarm_node.errors import BadData
 from swarm_node.net.address import is_relayed
 from swarm_node.net.libp2p import Stream
 from swarm_node.net.payload import Sender, receive
+from swarm_node.net.relay_load import RelayLoad
 from swarm_node.net.wire import VERSION, Envelope, Message, frame_head, parse, read_head
 from swarm_node.text import printable, short
 
@@ -96,6 +97,7 @@ class _Line:
     credential: bytes | None = None
     used: bool = False
     idle_since: float = 0
+    traffic: Traffic = "control"  # of its call
     paces: dict[str, Pace] = field(default_factory=dict)
 
 
@@ -113,12 +115,16 @@ class Rpc:
         self._calling: dict[str, set[_Line]] = defaultdict(set)
         self._serving: dict[str, set[_Line]] = defaultdict(set)
         self._drops: Counter[str] = Counter()
+        self._holds: Counter[str] = Counter()
+        self._released = Signal()
 
     def serve(self, method: Method[Q, R], handler: Callable[[Caller, Q], Awaitable[R]], max_payload: int = 0) -> None:
         self._handlers[method.name] = (method, handler, max_payload)
 
     async def call(self, peer: str, method: Method[Q, R], request: Q, seconds: float, max_payload: int = 0) -> R:
         """The peer's reply, or `CallFailed`. The peer may have handled a failed call, and rarely handles one twice."""
+        while self._holds[peer] and method.traffic == "pipeline":
+            await self._released.wait(1)
         try:
             async with self._deadline(peer, seconds, method.bulk):
                 drops = self._drops[peer]
@@ -158,8 +164,14 @@ class Rpc:
 
     @property
     def uplink(self) -> float:
-        """In bytes a second, or 0 while that is not known."""
-        return self._sender.gauge.rate
+        """In bytes a second, or 0 while that is not known. Behind a full relay, it is our share of the relay's."""
+        loads = self.relay_loads.values()
+        return sum(load.rate for load in loads) if any(load.held_up for load in loads) else self._sender.gauge.rate
+
+    @property
+    def relay_loads(self) -> dict[str, RelayLoad]:
+        """By relay. What goes through one is counted once it has been looked up here."""
+        return self._sender.relay_loads
 
     def drop(self, peer: str) -> None:
         """Fail every call to a peer now, without waiting for their deadlines."""
@@ -177,9 +189,19 @@ class Rpc:
             for line in lines:
                 line.stream.abort()
 
-    def is_direct(self, peer: str) -> bool:
-        lines = [*self._idle.get(peer, ()), *self._calling.get(peer, ()), *self._serving.get(peer, ())]
-        return any(not is_relayed(line.stream.address) for line in lines)
+    @contextmanager
+    def holding_microbatches(self, peer: str) -> Iterator[None]:
+        """New ones for this peer wait meanwhile, outside their deadlines, so the caller must keep it short."""
+        self._holds[peer] += 1
+        try:
+            yield
+        finally:
+            self._holds -= Counter([peer])
+            self._released.notify()
+
+    def has_microbatches_with(self, peer: str) -> bool:
+        lines = [*self._calling.get(peer, ()), *self._serving.get(peer, ())]
+        return any(line.traffic == "pipeline" for line in lines)
 
     def _take_idle(self, peer: str) -> _Line | None:
         idle = self._idle[peer]
@@ -193,7 +215,7 @@ class Rpc:
 
     async def _exchange(self, line: _Line, method: Method[Q, R], request: Q, max_payload: int) -> R:
         peer = line.stream.peer
-        fresh, started = not line.used, now()
+        fresh, started, line.traffic = not line.used, now(), method.traffic
         self._calling[peer].add(line)
         try:
             await self._send(line, method.traffic, request, method=method.name)
@@ -272,7 +294,7 @@ class Rpc:
             pass
 
     async def _answer(self, line: _Line) -> None:
-        stream = line.stream
+        stream, line.traffic = line.stream, "control"
         async with asyncio.timeout(2 * _IDLE_SECONDS):
             envelope, size = await read_head(stream.reader, self._count_received)
         line.credential = envelope.credential or line.credential
@@ -283,6 +305,7 @@ class Rpc:
                 raise ConnectionResetError
             return await self._send(line, "control", Message(), error="it does not serve that yet")
         method, handler, max_payload = self._handlers[envelope.method]
+        line.traffic = method.traffic
         if size > max_payload:
             raise BadData(f"a request of {size} bytes is over the limit of {max_payload}")
         await line.paces.setdefault(method.name, Pace(method.rate)).spend()

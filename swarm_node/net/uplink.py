@@ -25,6 +25,25 @@ class Frame:
     delivered_before: int
 
 
+class Least:
+    """The least of the delays of late, which is that of a path with no queue."""
+
+    def __init__(self) -> None:
+        self._delays: deque[tuple[float, float]] = deque()  # when, and how long: a rising sequence
+
+    @property
+    def value(self) -> float:
+        return self._delays[0][1]
+
+    def add(self, seconds: float, now: float) -> None:
+        delays = self._delays
+        while delays and delays[-1][1] >= seconds:
+            delays.pop()
+        delays.append((now, seconds))
+        while now - delays[0][0] > _ROUND_TRIP_MEMORY_SECONDS:
+            delays.popleft()
+
+
 class Window:
     """For one peer."""
 
@@ -33,7 +52,7 @@ class Window:
         self.in_flight = 0
         self._delivered = 0
         self._active = 0.0
-        self._round_trips: deque[tuple[float, float]] = deque()  # when, and how long: a rising sequence
+        self._round_trip = Least()
 
     def frame_size(self, now: float) -> int:
         if not self.in_flight and now - self._active > _IDLE_SECONDS:
@@ -52,12 +71,7 @@ class Window:
         self.in_flight -= frame.size
 
     def saw_round_trip(self, seconds: float, now: float) -> None:
-        trips = self._round_trips
-        while trips and trips[-1][1] >= seconds:
-            trips.pop()
-        trips.append((now, seconds))
-        while now - trips[0][0] > _ROUND_TRIP_MEMORY_SECONDS:
-            trips.popleft()
+        self._round_trip.add(seconds, now)
 
     def acknowledge(self, frame: Frame, now: float) -> bool:
         """Returns whether the frame met a queue."""
@@ -66,7 +80,7 @@ class Window:
         self._active = now
         seconds = max(now - frame.sent, 1e-4)
         self.saw_round_trip(seconds, now)
-        least = self._round_trips[0][1]
+        least = self._round_trip.value
         fitting = (self._delivered - frame.delivered_before) / seconds * (least + QUEUE_SECONDS)
         if fitting > self.size:
             self.size = min(fitting, self.size + frame.size)

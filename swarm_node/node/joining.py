@@ -44,7 +44,7 @@ class Node:
     identity: Identity
     access: Access
     network: Network
-    may_relay: bool = True
+    may_relay: bool = True  # the daemon can neither count nor cap what it relays
 
     async def fetch_charter(self, address: JoinAddress, seconds: float | None = None) -> tuple[str, Charter]:
         """The run, from whichever entry answers first."""
@@ -164,7 +164,7 @@ async def open_node(settings: NodeSettings, folder: Folder, mode: Mode = "plain"
         network = Network(options, access, settings.upload)
         try:
             await network.start()
-            yield Node(folder, identity, access, network, settings.may_relay)
+            yield Node(folder, identity, access, network, settings.may_relay and settings.upload is None)
         finally:
             await network.stop()
 

@@ -149,7 +149,7 @@ class Member:
         recent = [list(itertools.islice(self.store.ancestry(sync.held), 8)) for sync in self.syncs]
         rounds = [checkpoint[0].tip.round for checkpoint in self.store.checkpoints()]
         status = describe(view, self.charter.id, str(self.address), recent, self._old_names, rounds)
-        status.warnings = self.warnings
+        status.warnings += self.warnings
         seeds = [self.board.local] if self.board.local.seed else [beat for beat in view.beats.values() if beat.seed]
         if status.state == "finished" and not any(seed.finished for seed in seeds):
             status.state = "waiting"  # an export that followed now would miss the last round
@@ -172,6 +172,7 @@ class Member:
             "cpu_seconds": time.process_time(),
             "memory": process.memory_info().rss,
             "bytes_sent": self.rpc.bytes_sent,
+            "uplink": self.rpc.uplink,
             "stalled": self.board.local.stalled,
             **fields,
         }

@@ -10,7 +10,10 @@ from swarm_node.net.address import is_relayed
 from swarm_node.net.directory import RECORD_SECONDS, Directory
 from swarm_node.net.rpc import CallFailed
 from swarm_node.node.joining import Node, why_unanswered
+from swarm_node.node.links import Links
+from swarm_node.node.status import relay_warnings
 from swarm_node.roster.roster import Roster
+from swarm_node.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,8 @@ class Presence:
         self._told_of_replacement = False
         self._seed_heard = aio.now()
         self._told_of_absence = False
+        self._links = Links(node.network, roster.board)
+        self._full_relays: list[str] = []
 
     def _relays(self) -> dict[str, int]:
         beats = self._board.view.beats
@@ -58,7 +63,7 @@ class Presence:
         if abs(error := self._network.clock_error) > _CLOCK_WARNING_SECONDS:
             log.warning("This clock is %.0f s off the swarm's. Training works; setting it helps discovery.", abs(error))
         if not self._reachable:
-            log.info("This machine takes no incoming connections, so peers will reach it through a relay.")
+            log.info("This machine takes no incoming connections, so peers will first reach it through a relay.")
         elif self._network.is_public and self._node.may_relay:
             await self._network.become_relay()
         self._daemon = None
@@ -70,7 +75,7 @@ class Presence:
             self._board.local.listen_at(network.addresses, relay=network.options.mode == "relay")
 
     async def run(self) -> None:
-        await aio.every([self._keep_adapting(), self._keep_listed()])
+        await aio.every([self._keep_adapting(), self._keep_listed(), self._links.run()])
 
     async def _keep_adapting(self) -> None:
         while True:
@@ -80,8 +85,7 @@ class Presence:
             if not others:
                 self._tell_of_replacement()
             self._tell_of_absent_seed()
-            relayed = self._reachable is False and not all(map(self._network.rpc.is_direct, others))
-            self._board.local.set_relayed(relayed)
+            self._tell_of_full_relays()
 
     def _tell_of_replacement(self) -> None:
         """A node that resumes asks nobody for the run, so it would otherwise wait in silence."""
@@ -99,6 +103,11 @@ class Presence:
         elif aio.now() - self._seed_heard > timing.SILENCE_SECONDS and not self._told_of_absence:
             self._told_of_absence = True
             log.warning("No seed answers. This peer keeps trying, and trains meanwhile if the others cover the model.")
+
+    def _tell_of_full_relays(self) -> None:
+        told, self._full_relays = self._full_relays, relay_warnings(self._board.view) if self._board.local.seed else []
+        for warning in set(self._full_relays) - set(told):
+            log.warning("%s", printable(warning, 400))
 
     async def _keep_listed(self) -> None:
         pause = 1.0

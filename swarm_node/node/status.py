@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel
@@ -38,11 +39,12 @@ class PeerStatus(BaseModel):
     tokens: int  # accepted into commits
     round: int | None
     device: str
-    link: Literal["direct", "relayed"]
+    link: Literal["direct", "punched", "relayed"]
     tokens_per_second: float
     memory: int
     bytes_sent: int
     bytes_received: int
+    relayed_bytes_per_second: float = 0
     discarded_tokens: int
     duplicates: int
     dropped_microbatches: int = 0
@@ -138,10 +140,25 @@ def describe(
         seeds=[peer for peer, beat in view.beats.items() if beat.seed],
         contributors=[Contributor(peer=p, name=names.get(p) or short(p), tokens=n) for p, n in ranked],
         checkpoints=checkpoints,
+        warnings=relay_warnings(view),
         reconstruction_error=max(_gauge(view, "reconstruction_error"), default=None),
         least_expert_load=min(_gauge(view, "least_expert_load"), default=None),
         most_expert_load=max(_gauge(view, "most_expert_load"), default=None),
     )
+
+
+def relay_warnings(view: View) -> list[str]:
+    """One for each relay that holds up most of what it carries. They have no figures, so that they stay the same."""
+    margins: dict[str, float] = defaultdict(float)
+    for beat in view.beats.values():
+        for relay, sent in beat.relayed.items():
+            margins[relay] += sent.rate if sent.held_up else -sent.rate
+    return [
+        f"The uplink of relay {view.beats[relay].name or short(relay)} limits the peers whose link is relayed. "
+        "Give it more, add a seed on a faster link, or have those peers forward a port or use --upnp."
+        for relay, margin in sorted(margins.items())
+        if margin > 0 and relay in view.beats
+    ]
 
 
 def _gauge(view: View, name: str) -> list[float]:
@@ -171,7 +188,8 @@ def _peer(view: View, peer: str, beat: Heartbeat, accepted: dict[str, int], rece
         tokens=accepted.get(peer, 0),
         round=min((held.tip.round for held in beat.holdings.values() if held.training), default=None),
         device=report.device,
-        link="relayed" if beat.relayed else "direct",
+        link=beat.link,
+        relayed_bytes_per_second=sum(sent.rate for sent in beat.relayed.values()),
         tokens_per_second=report.tokens_per_second,
         memory=report.memory,
         bytes_sent=report.bytes_sent,

@@ -1,6 +1,6 @@
 """What a node tells the others about itself, a few times a second."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -10,6 +10,8 @@ from swarm_node.store.commit import Tip
 
 Rate = Annotated[float, Field(ge=0, le=1e20)]
 Loss = Annotated[float, Field(ge=0, le=1e6)]
+Link = Literal["direct", "punched", "relayed"]
+MAX_RELAYS = 8
 MAX_WITNESSED = 32
 MAX_CLAIMS = 1024
 MAX_DEPOSITORS = 32
@@ -37,6 +39,14 @@ class Holding(Record):
     def role(self) -> tuple[object, ...]:
         """What others act on, so that a change in it should reach them at once."""
         return self.tip.hash, self.ready, self.leading is None, self.deposits
+
+
+class Relayed(Record):
+    """What a peer sends through one relay."""
+
+    rate: Rate = Field(description="Bytes a second.")
+    held_up: bool = Field(False, description="It mostly waits in a queue beyond the peer's own uplink.")
+    crowded: bool = Field(False, description="There is a queue on the peer's way to the relay.")
 
 
 class Gauges(Record):
@@ -72,7 +82,8 @@ class Heartbeat(Message):
     seed: bool = False
     addresses: Addresses = []
     relay: bool = False
-    relayed: bool = False
+    link: Link = "direct"
+    relayed: dict[PeerId, Relayed] = Field({}, max_length=MAX_RELAYS, description="By relay.")
     orders: Count = 0
     round: Count = Field(0, description="The highest that it has ever heard of.")
     finished: bool = Field(False, description="It holds every stage of the last checkpoint.")

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable
 
-from swarm_node.roster.heartbeat import MAX_CLAIMS, MAX_REASON, Heartbeat, Holding, Report
+from swarm_node.roster.heartbeat import MAX_CLAIMS, MAX_REASON, Heartbeat, Holding, Link, Relayed, Report
 
 
 class LocalState:
@@ -15,7 +15,8 @@ class LocalState:
         self.boot = 0
         self.addresses: list[str] = []
         self.relay = False
-        self.relayed = False
+        self.link: Link = "direct"
+        self.relayed: dict[str, Relayed] = {}
         self.orders = 0
         self.highest_round = 0
         self.finished = False
@@ -50,6 +51,7 @@ class LocalState:
                 seed=self.seed,
                 addresses=self.addresses,
                 relay=self.relay,
+                link=self.link,
                 relayed=self.relayed,
                 orders=self.orders,
                 round=self.highest_round,
@@ -87,9 +89,9 @@ class LocalState:
         self.addresses, self.relay, self.boot = addresses, relay, secrets.randbits(48)
         self._changed(urgent=True)
 
-    def set_relayed(self, relayed: bool) -> None:
-        if relayed != self.relayed:
-            self.relayed = relayed
+    def set_link(self, link: Link, relayed: dict[str, Relayed]) -> None:
+        if (link, relayed) != (self.link, self.relayed):
+            self.link, self.relayed = link, relayed
             self._changed()
 
     def obey(self, orders: int) -> None:

@@ -83,3 +83,15 @@ async def test_a_search_that_is_cut_short_logs_nothing(pair, caplog):
     await dht.get()
     gc.collect()
     assert not caplog.records
+
+
+async def test_a_knock_tells_whether_a_daemon_answers_and_a_connection_can_be_closed(keys, start):
+    charter = charter_of(keys[0])
+    server, caller = [await start(key, gate(key, charter)) for key in keys[:2]]
+    assert await caller.daemon.knock(server.addresses, 30) == server.addresses[0]
+    assert not await caller.daemon.connections()
+    await caller.daemon.connect(server.daemon.id, server.addresses)
+    await caller.daemon.disconnect(server.daemon.id)
+    assert not await caller.daemon.connections()
+    await server.stop()
+    assert not await caller.daemon.knock(server.addresses, 30)

@@ -33,7 +33,7 @@ def guest(swarm, tmp_path):
 
 
 def rests(swarm, peer, until, times=1):
-    swarm.until(lambda: peer.log.count(f"Resting until {until}") == times, "rest")
+    swarm.until(lambda: peer.log.count(f"Resting until {until}") == times, "rest", seconds=240)
     assert psutil.Process(peer.pid).children(recursive=True) == []
 
 

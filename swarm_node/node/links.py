@@ -1,0 +1,73 @@
+"""The links of a peer behind NAT: making them direct, and measuring those that stay relayed."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+
+from swarm_node import aio, timing
+from swarm_node.net.address import host_of, is_relayed, relay_of
+from swarm_node.net.network import Network
+from swarm_node.net.punch import Puncher
+from swarm_node.net.reachability import CLOCK
+from swarm_node.net.rpc import CallFailed
+from swarm_node.net.wire import Message
+from swarm_node.roster.board import Board
+from swarm_node.roster.heartbeat import MAX_RELAYS, Heartbeat, Link, Relayed
+
+_LOOK_SECONDS = 1
+_SAMPLE_SECONDS = 2
+
+
+def kind_of_link(direct: Mapping[str, str], relayed: int, beats: Mapping[str, Heartbeat], sends_relayed: bool) -> Link:
+    """`direct` has the address of each direct connection. One peer that nobody can reach does not make all relayed."""
+    behind_nat = [address for peer, address in direct.items() if any(map(is_relayed, beats[peer].addresses))]
+    punched = sum(host is not None and host.is_global for host in map(host_of, behind_nat))
+    return "relayed" if sends_relayed or relayed > punched else "punched" if punched else "direct"
+
+
+class Links:
+    def __init__(self, network: Network, board: Board) -> None:
+        self._network = network
+        self._board = board
+        self._tasks = aio.Tasks()
+        self._puncher = Puncher(network, self._tasks)
+        self._relays: set[str] = set()
+
+    async def run(self) -> None:
+        try:
+            await aio.every([self._keep_looking(), self._keep_measuring(), self._tasks.failure()])
+        finally:
+            await self._tasks.close()
+
+    async def _keep_looking(self) -> None:
+        while True:
+            if self._network.options.mode == "relayed":
+                with contextlib.suppress(OSError):  # the daemon is starting again
+                    self._look(await asyncio.wait_for(self._network.daemon.connections(), timing.SILENCE_SECONDS))
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    def _look(self, connections: list[tuple[str, str]]) -> None:
+        beats, loads = self._board.view.beats, self._network.rpc.relay_loads
+        direct = {peer: address for peer, address in connections if peer in beats and not is_relayed(address)}
+        relayed = {peer: address for peer, address in connections if peer in beats and peer not in direct}
+        self._puncher.attend({peer: beats[peer].boot for peer in relayed})
+        self._relays = {relay for address in relayed.values() if (relay := relay_of(address)) in beats}
+        for relay in loads.keys() - self._relays:
+            del loads[relay]
+        crowded = {peer for peer in relayed if any(sent.crowded for sent in beats[peer].relayed.values())}
+        for load in loads.values():
+            load.crowded_peers = crowded
+        busiest = sorted(loads.items(), key=lambda item: -item[1].rate)[:MAX_RELAYS]
+        sent = {relay: Relayed(rate=own.rate, held_up=own.held_up, crowded=own.crowded) for relay, own in busiest}
+        sends_relayed = any(load.rate for load in loads.values())
+        self._board.local.set_link(kind_of_link(direct, len(relayed), beats, sends_relayed), sent)
+
+    async def _keep_measuring(self) -> None:
+        while True:
+            await aio.every([asyncio.sleep(_SAMPLE_SECONDS), *map(self._measure, self._relays)])
+
+    async def _measure(self, relay: str) -> None:
+        rpc, sent = self._network.rpc, aio.now()
+        with contextlib.suppress(CallFailed):
+            arrived = (await rpc.call(relay, CLOCK, Message(), timing.SILENCE_SECONDS)).seconds
+            rpc.relay_loads[relay].sample(arrived - sent, aio.now())
