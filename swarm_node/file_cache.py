@@ -28,16 +28,15 @@ class FileCache:
         self.files = files
         self._board = board
         self._transfer = transfer
-        self._train = {shard.blob.digest for shard in board.run.data.train}
 
     async def get(self, blob: Blob) -> None:
         """Raises `Unavailable`."""
         if self.files.has(blob):
             return
-        url = self._board.run.data.url
-        if url and blob.digest in self._train:
+        data = self._board.run.data
+        if data.url and any(shard.blob == blob and data.is_at_url(shard) for shard in data.train):
             try:
-                return await asyncio.to_thread(download_shard, url, blob, self.files.path(blob))
+                return await asyncio.to_thread(download_shard, data.url, blob, self.files.path(blob))
             except (OSError, BadData) as error:
                 log.debug("no shard from the run's URL: %s", error)
         beats = {peer: beat for peer, beat in self._board.view.beats.items() if peer != self._board.me}
@@ -60,7 +59,8 @@ class FileCache:
             await self.get(blob)
 
     def _evict(self, keep: Collection[str], room: int) -> None:
-        cached = {name: (self.files.folder / name).stat() for name in self.files.names() if name in self._train}
+        train = {shard.blob.digest for shard in self._board.run.data.train}
+        cached = {name: (self.files.folder / name).stat() for name in self.files.names() if name in train}
         excess = sum(status.st_size for status in cached.values()) - room
         for name in sorted(cached.keys() - keep, key=lambda name: cached[name].st_mtime):
             if excess <= 0:

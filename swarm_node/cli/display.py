@@ -125,6 +125,9 @@ def block_map(status: Fields) -> RenderableType:
     elif not notes and len(stages) > 1:
         notes.append(f"The slowest stage is blocks {_blocks(slowest['blocks'])}.")
     about_peers = [f"{remark}: {', '.join(names)}" for remark, names in remarks.items()]
+    for source in status["sources"]:
+        loss = "" if source["validation_loss"] is None else f", validation {source['validation_loss']:.3f}"
+        notes.append(f"{source['name']}: {source['share']:.1%} of the rows{loss}")
     lines = [Text(printable(note)) for note in (*about_peers, *notes, *status["warnings"])]
     return Group(
         Text(f"{printable(status['name'])}: {headline(status)}"), *([table] if status["peers"] else []), *lines

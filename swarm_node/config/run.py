@@ -1,14 +1,16 @@
 """The run: a config with everything resolved that a peer needs. The organiser signs it, and its hash is its id."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 
 from swarm_node.blobs import Blob
 from swarm_node.config.schema import RunConfig, Section
 
 REVERSIBLE = "reversible"  # the one model_type that is our own
+MAX_SOURCES = 32
+MAX_SOURCE_NAME = 100
 
 # A bare name, so that a run cannot point at a path on a volunteer's machine.
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,120}$")]
@@ -63,6 +65,15 @@ class ModelSpec(Section):
 class Shard(Section):
     blob: Blob
     sequences: int = Field(ge=1)
+    source: int = Field(default=0, ge=0)
+
+
+class Source(Section):
+    """One part of a mixture."""
+
+    name: str = Field(max_length=MAX_SOURCE_NAME)
+    weight: float = Field(default=1, ge=0, le=1e20)
+    added: bool = Field(default=False, description="It came after the start, so its shards are not at the run's URL.")
 
 
 class DataSpec(Section):
@@ -76,6 +87,31 @@ class DataSpec(Section):
     chats: bool = Field(False, description="Rows hold whole chats, and tokens carry the marks of `data.marks`.")
     packed: bool = Field(False, description="Some rows hold several chats, which the model has to keep apart.")
     stop_tokens: list[NonNegativeInt] = Field([], max_length=16, description="Those that end an assistant's turn.")
+    sources: list[Source] = Field(default=[], max_length=MAX_SOURCES, description="Empty if the data is no mixture.")
+
+    @model_validator(mode="after")
+    def _has_rows_of_each_source(self) -> Self:
+        if self.sources and not any(source.weight for source in self.sources):
+            raise ValueError("no source has a weight")
+        known = set(range(len(self.shares)))
+        if {shard.source for shard in self.train} != known or not known >= {shard.source for shard in self.validation}:
+            raise ValueError("its shards do not match its sources")
+        return self
+
+    @property
+    def shares(self) -> list[float]:
+        """Of the rows that are drawn, by source."""
+        total = sum(source.weight for source in self.sources)
+        return [source.weight / total for source in self.sources] or [1.0]
+
+    def is_at_url(self, shard: Shard) -> bool:
+        """For a training shard."""
+        return bool(self.url) and not (self.sources and self.sources[shard.source].added)
+
+    @property
+    def in_swarm(self) -> list[Shard]:
+        """The shards that seeds hold."""
+        return [*self.validation, *(shard for shard in self.train if not self.is_at_url(shard))]
 
 
 class Run(Section):

@@ -1,6 +1,6 @@
 """The organiser's config. Every key has a default, and the defaults together are the demo."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -32,6 +32,7 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     files: list[str] = Field([], description="Paths, globs or URLs; by default text that comes with Python.")
+    weights: list[Annotated[float, Field(ge=0, le=1e15)]] | None = Field(None, description="One for each of `files`.")
     text_field: str | None = Field("text", min_length=1, description="Where a record holds a document, if not a chat.")
     skip_bad_records: bool = False
     prepared: str | None = Field(None, description="A URL or folder written by `swarm-node prepare`, to train on.")
@@ -41,6 +42,12 @@ class DataConfig(Section):
     chat_template: str | None = Field(None, min_length=1, description="`plain`, a Jinja file or its text.")
     train_on: Literal["assistant", "all"] = Field("assistant", description="The tokens of a chat that count.")
     overlong: Literal["cut", "drop"] = Field("cut", description="For a chat that is longer than a row.")
+
+    @model_validator(mode="after")
+    def _has_something_to_draw(self) -> Self:
+        if self.weights is not None and not any(self.weights):
+            raise ValueError("weights has no number above 0. Give one, or leave the key out")
+        return self
 
 
 class TrainingConfig(Section):

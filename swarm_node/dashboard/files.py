@@ -9,7 +9,8 @@ from pydantic import BaseModel
 from tensorboardX.proto import event_pb2
 from tensorboardX.record_writer import masked_crc32c
 
-from swarm_node.node.status import Status
+from swarm_node.node.status import SourceStatus, Status
+from swarm_node.text import printable
 
 MAX_FILE_BYTES = 16 << 20
 MAX_TENSORBOARD_BYTES = 64 << 20
@@ -41,6 +42,7 @@ class Sample(BaseModel):
     reconstruction_error: float | None = None
     least_expert_load: float | None = None
     most_expert_load: float | None = None
+    sources: list[SourceStatus] = []
 
     @classmethod
     def of(cls, status: Status, now: float) -> "Sample":
@@ -52,6 +54,7 @@ class Sample(BaseModel):
         scalars = {tag: getattr(self, field) for field, tag in _TAGS.items()}
         if last is None or last.validation_round != self.validation_round:
             scalars["loss/validation"] = self.validation_loss
+            scalars |= {f"validation/{printable(source.name)}": source.validation_loss for source in self.sources}
         return {tag: value for tag, value in scalars.items() if value is not None}
 
 

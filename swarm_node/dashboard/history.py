@@ -51,6 +51,7 @@ class History(BaseModel):
     loss: Curve = Curve()
     validation_loss: Curve = Curve()
     tokens_per_second: Curve = Curve()
+    sources: dict[str, Curve] = {}  # the validation loss of each part of a mixture
     validation_round: int | None = None
     events: list[Event] = []  # oldest first
     peers: dict[str, KnownPeer] | None = None  # those who have joined and not left, if that was recorded
@@ -72,7 +73,7 @@ class History(BaseModel):
         self.events = [event for event in self.events if id(event) not in stale][-MAX_EVENTS:]
         if status.loss is None:  # nobody is training, so a low count of tokens may only mean that we have not heard
             return
-        for curve in (self.loss, self.validation_loss, self.tokens_per_second):
+        for curve in (self.loss, self.validation_loss, self.tokens_per_second, *self.sources.values()):
             curve.forget_after(status.tokens)  # a rollback discarded them
         self.loss.add(status.tokens, status.loss)
         if status.tokens_per_second:
@@ -81,3 +82,6 @@ class History(BaseModel):
             self.validation_round = status.validation_round
             self.validation_loss.forget_after(status.tokens - 1)
             self.validation_loss.add(status.tokens, status.validation_loss)
+            for source in status.sources:
+                if source.validation_loss is not None:
+                    self.sources.setdefault(source.name, Curve()).add(status.tokens, source.validation_loss)

@@ -47,6 +47,7 @@ class _StatusCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._of_run()
         yield from self._of_stages()
+        yield from self._of_sources()
         for family, name, field, help_ in _OF_PEER:
             metric = family(f"swarm_peer_{name}", help_, labels=["peer", "name"])
             for peer in self._status.peers:
@@ -75,3 +76,12 @@ class _StatusCollector(Collector):
             copies.add_metric(labels, stage.copies)
             speed.add_metric(labels, stage.tokens_per_second)
         yield from (replicas, copies, speed)
+
+    def _of_sources(self) -> Iterator[Metric]:
+        share = GaugeMetricFamily("swarm_source_share", "Of the rows that are drawn.", labels=["source"])
+        loss = GaugeMetricFamily("swarm_source_validation_loss", "In nats a token.", labels=["source"])
+        for source in self._status.sources:
+            share.add_metric([printable(source.name)], source.share)
+            if source.validation_loss is not None:
+                loss.add_metric([printable(source.name)], source.validation_loss)
+        yield from (share, loss)

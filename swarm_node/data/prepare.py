@@ -1,5 +1,6 @@
 """Turn the organiser's documents or chats into token shards, or take over shards that were prepared earlier."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -14,8 +15,9 @@ from pydantic import ValidationError
 
 from swarm_node.blobs import Blob, Digest, describe_file
 from swarm_node.config.load import is_remote
-from swarm_node.config.run import DataSpec, Shard
+from swarm_node.config.run import DataSpec, Shard, Source
 from swarm_node.config.schema import RunConfig, Section
+from swarm_node.data import mixture
 from swarm_node.data.remote import download_shard, fetch
 from swarm_node.data.report import Report
 from swarm_node.data.spool import CanPack, Progress, write_spool
@@ -43,7 +45,7 @@ class Manifest(Section):
     train_on: Literal["assistant", "all"] | None = None
 
 
-def _quiet(tokens: int) -> None:
+def quiet(tokens: int) -> None:
     pass
 
 
@@ -52,30 +54,34 @@ def _never() -> bool:
 
 
 def prepare_data(
-    config: RunConfig, tokenizer: Any, out: Path, progress: Progress = _quiet, can_pack: CanPack = _never
+    config: RunConfig, tokenizer: Any, out: Path, progress: Progress = quiet, can_pack: CanPack = _never
 ) -> DataSpec:
     """Writes shards and tokenizer files to `out`, each named by its digest. `progress` gets the tokens so far.
 
     With `data.prepared` at a URL, training shards stay there. Raises UserError.
     """
     set_template(tokenizer, config.data.chat_template)
-    with _scratch(out) as scratch:
+    with scratch_in(out) as scratch:
         if config.data.prepared is not None:
             data = _adopt(config, tokenizer, scratch, out, progress, can_pack)
             return data.model_copy(update={"tokenizer": _store_tokenizer(tokenizer, scratch, out)})
         data, report = _build(config, tokenizer, scratch, out, progress, can_pack)
+    log_report(report)
+    return data
+
+
+def log_report(report: Report) -> None:
     for line in report.summary():
         log.info("%s", line)
     for line in report.losses():
         log.warning("%s", line)
-    return data
 
 
-def write_prepared(config: RunConfig, out: Path, progress: Progress = _quiet, can_pack: CanPack = _never) -> Report:
+def write_prepared(config: RunConfig, out: Path, progress: Progress = quiet, can_pack: CanPack = _never) -> Report:
     """Prepares `data.files` into a folder that `data.prepared` can name, as it is or behind a web server."""
     tokenizer = load_tokenizer(config)
     set_template(tokenizer, config.data.chat_template)
-    with _scratch(out) as scratch:
+    with scratch_in(out) as scratch:
         data, report = _build(config, tokenizer, scratch, out, progress, can_pack)
         manifest = Manifest(
             sequence_length=config.data.sequence_length,
@@ -90,7 +96,7 @@ def write_prepared(config: RunConfig, out: Path, progress: Progress = _quiet, ca
 
 
 @contextmanager
-def _scratch(out: Path) -> Iterator[Path]:
+def scratch_in(out: Path) -> Iterator[Path]:
     try:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out, prefix=".preparing-") as folder:
@@ -100,6 +106,38 @@ def _scratch(out: Path) -> Iterator[Path]:
 
 
 def _build(
+    config: RunConfig, tokenizer: Any, scratch: Path, out: Path, progress: Progress, can_pack: CanPack
+) -> tuple[DataSpec, Report]:
+    if (weights := config.data.weights) is None:
+        return _build_as_one(config, tokenizer, scratch, out, progress, can_pack)
+    if not config.data.files:
+        raise UserError("data.weights is set, and data.files is empty. List the files that the weights are for.")
+    names = mixture.source_names(config.data.files)
+    mixture.check_weights(weights, names)
+    data, whole, can_pack = None, Report(), functools.cache(can_pack)
+    for entry, name, weight in zip(config.data.files, names, weights, strict=True):
+        part, report = build_source(
+            config, entry, tokenizer, scratch, out, lambda n: progress(whole.tokens + n), can_pack
+        )
+        data = mixture.joined(data, part, Source(name=name, weight=weight))
+        whole.add(report)
+    assert data
+    whole.mixture = mixture.describe(data)
+    return data, whole
+
+
+def build_source(
+    config: RunConfig, entry: str, tokenizer: Any, scratch: Path, out: Path, progress: Progress, can_pack: CanPack
+) -> tuple[DataSpec, Report]:
+    """One entry of `data.files` by itself."""
+    alone = config.model_copy(update={"data": config.data.model_copy(update={"files": [entry]})})
+    try:
+        return _build_as_one(alone, tokenizer, scratch, out, progress, can_pack)
+    except UserError as error:
+        raise error if entry in str(error) else UserError(f"{entry}: {error}") from None
+
+
+def _build_as_one(
     config: RunConfig, tokenizer: Any, scratch: Path, out: Path, progress: Progress, can_pack: CanPack
 ) -> tuple[DataSpec, Report]:
     with (scratch / "tokens").open("w+b") as file:
@@ -164,7 +202,7 @@ def _adopt(
             f"{source} was prepared with another tokenizer than {tokenizer_name(config)}. "
             "Set data.tokenizer to that one, or run `swarm-node prepare` again."
         )
-    data = manifest.data
+    data = manifest.data if config.data.weights is None else mixture.weighed(manifest.data, config.data.weights)
     if data.chats:
         _check_chats(source, manifest, config, tokenizer, can_pack)
     elif manifest.format == 1 and start_token(tokenizer) is not None:

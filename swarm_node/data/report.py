@@ -1,7 +1,7 @@
 """What preparation made of the data, for the organiser to check before anyone trains on it."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from swarm_node.data.marks import IGNORED, unmarked
 from swarm_node.text import printable
 
 _SHOWN = 400  # characters of each trained or untrained stretch
+_SUMMED = ("documents", "tokens", "counted", "train_rows", "validation_rows", "cut", "dropped", "unanswered", "skipped")
 
 
 @dataclass
@@ -28,6 +29,15 @@ class Report:
     skipped: int = 0
     first_skipped: str = ""
     sample: str = ""
+    mixture: list[str] = field(default_factory=list)
+
+    def add(self, other: "Report") -> None:
+        """That of another source."""
+        for name in _SUMMED:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.chats, self.sequence_length = other.chats, other.sequence_length
+        self.longest = max(self.longest, other.longest)
+        self.first_skipped, self.sample = self.first_skipped or other.first_skipped, self.sample or other.sample
 
     def summary(self) -> list[str]:
         rows = self.train_rows + self.validation_rows
@@ -37,6 +47,7 @@ class Report:
             f"of which {self.counted:,} count ({self.counted / self.tokens:.0%}).",
             f"Rows: {self.train_rows:,} for training and {self.validation_rows:,} held out{filled}. "
             f"One epoch is {self.train_rows * self.sequence_length:,} of training.total_tokens.",
+            *self.mixture,
         ]
 
     def losses(self) -> list[str]:

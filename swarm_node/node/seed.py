@@ -67,6 +67,7 @@ class Seed:
         self._board = member.board
         self._watch = watch
         self._validations: deque[tuple[int, float]] = deque(maxlen=5)
+        self._validated_mixture: list[float] = []
         self._last_good: list[Commit] | None = None
         self._before_jumps: list[list[Commit]] = []  # the first and the latest
         self._alarm: str | None = None
@@ -104,6 +105,10 @@ class Seed:
         round_, loss = status.validation_round, status.validation_loss
         if round_ is None or loss is None or (self._validations and self._validations[-1][0] == round_):
             return
+        mixture = [source.share for source in status.sources if source.validation_loss is not None]
+        if mixture != self._validated_mixture:  # the loss of another mixture is no measure for this one
+            self._validated_mixture = mixture
+            self._validations.clear()
         usual = statistics.median(value for _, value in self._validations) if self._validations else loss
         if loss <= max(_JUMP_FACTOR * usual, usual + _JUMP_NATS):
             self._validations.append((round_, loss))
@@ -154,7 +159,7 @@ class Seed:
     async def copy_files(self) -> None:
         """A further seed takes a copy of the data, so that the run can outlive the first."""
         member, data = self._member, self._member.run.data
-        shards = data.validation + ([] if data.url else data.train)
+        shards = data.in_swarm
         cache = FileCache(self._board, member.transfer, member.files)
         for blob in (*data.tokenizer.values(), *member.run.model.files.values(), *(shard.blob for shard in shards)):
             while not member.files.has(blob):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel
@@ -58,6 +59,12 @@ class Contributor(BaseModel):
     tokens: int
 
 
+class SourceStatus(BaseModel):
+    name: str
+    share: float  # of the rows that are drawn
+    validation_loss: float | None
+
+
 class Status(BaseModel):
     format: Literal[1] = 1
     run: str
@@ -80,6 +87,7 @@ class Status(BaseModel):
     contributors: list[Contributor]
     checkpoints: list[int]  # rounds that this node keeps
     warnings: list[str] = []
+    sources: list[SourceStatus] = []  # of a mixture
     diverged: bool = False
     reconstruction_error: float | None = None
     least_expert_load: float | None = None
@@ -114,7 +122,8 @@ def describe(
     ranked = sorted(accepted.items(), key=lambda item: -item[1])
     sources = [beat.report for beat in view.beats.values() if beat.hosts(0)]
     losses = [report.loss for report in sources if report.loss is not None]
-    validation = max((r.validation for r in sources if r.validation and r.validation[0] <= view.round), default=None)
+    validations = [r.validation for r in sources if r.validation and r.validation[0] <= view.round]
+    validation_round, by_source = max(validations, key=lambda validation: validation[0], default=(None, []))
     state = "finished" if view.finished else "waiting" if view.standstill else "training"
     rate = sum(report.tokens_per_second for report in sources) if state == "training" else 0
     total = run.config.training.total_tokens
@@ -131,8 +140,14 @@ def describe(
         total_tokens=total,
         round=view.round,
         loss=sum(losses) / len(losses) if losses else None,
-        validation_loss=validation[1] if validation else None,
-        validation_round=validation[0] if validation else None,
+        validation_loss=_mean_by_share(by_source, run.data.shares),
+        validation_round=validation_round,
+        sources=[
+            SourceStatus(name=source.name, share=share, validation_loss=loss)
+            for source, share, loss in zip(
+                run.data.sources, run.data.shares, chain(by_source, repeat(None)), strict=False
+            )
+        ],
         tokens_per_second=rate,
         seconds_left=max(0, total - view.tokens) / rate if rate else None,
         stages=[_stage(view, stage, rates[stage]) for stage in view.stages],
@@ -159,6 +174,11 @@ def relay_warnings(view: View) -> list[str]:
         for relay, margin in sorted(margins.items())
         if margin > 0 and relay in view.beats
     ]
+
+
+def _mean_by_share(losses: list[float | None], shares: list[float]) -> float | None:
+    known = [(loss, share) for loss, share in zip(losses, shares, strict=False) if loss is not None and share]
+    return sum(loss * share for loss, share in known) / sum(share for _, share in known) if known else None
 
 
 def _gauge(view: View, name: str) -> list[float]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections import deque
@@ -12,20 +13,17 @@ import numpy as np
 from swarm_node import aio, timing
 from swarm_node.data.marks import counted
 from swarm_node.file_cache import FileCache
-from swarm_node.pipeline import layer_drop
+from swarm_node.pipeline import layer_drop, validation
 from swarm_node.pipeline.health import FeedHealth
 from swarm_node.pipeline.messages import Microbatch
 from swarm_node.pipeline.meter import Meter
 from swarm_node.pipeline.reader import Reader
 from swarm_node.pipeline.worker import Worker
 from swarm_node.roster.board import Board
-from swarm_node.store.commit import Commit
+from swarm_node.store.commit import Commit, Tip
 from swarm_node.transfer import Unavailable
 
 log = logging.getLogger(__name__)
-
-_VALIDATION_SHARE = 0.03  # of a round's microbatches; having no backward pass, they cost a third of that
-_MAX_VALIDATION_MICROBATCHES = 32
 
 
 class Feeder:
@@ -119,29 +117,44 @@ class Feeder:
             self._board.changed.notify()
 
     async def _validate(self) -> None:
-        """After each round, one host sends the same few held-out rows through the swarm."""
-        run, size = self._board.run, self._config.training.microbatch_size
-        budget = int(_VALIDATION_SHARE * self._config.diloco.tokens_per_round / self._config.microbatch_tokens)
-        count = min(max(budget, 1), _MAX_VALIDATION_MICROBATCHES)
-        rows, done = None, None
-        while run.data.validation:
+        """After a round, one host sends the same held-out rows of each source through the swarm."""
+        samples: list[list[np.ndarray]] = []
+        last: Tip | None = None
+        pause = 1  # in rounds
+        while True:
             await self._board.changed.wait(1)
-            view, commit = self._board.view, self._serving()
-            if commit is None or commit.hash == done or not commit.tip.round or view.obstacle or not view.aligned:
+            view, commit, run = self._board.view, self._serving(), self._board.run
+            if commit is None or not commit.tip.round or view.obstacle or not view.aligned or view.gaps:
                 continue
-            if view.gaps or min(view.replicas(0), default=None) != self._board.me:
+            if not run.data.validation or min(view.replicas(0), default=None) != self._board.me:
+                continue
+            tip = commit.tip
+            if last and last.era == tip.era and 0 <= tip.round - last.round < pause:
                 continue
             try:
-                rows = await self._cache.rows(run.data.validation[0].blob) if rows is None else rows
+                while len(samples) < len(run.data.shares):
+                    samples.append(await self._sample(len(samples)))
             except (Unavailable, OSError):
                 await asyncio.sleep(10)
                 continue
-            done, losses, counts = commit.hash, [], []
-            request = Microbatch(stage=0, anchor=commit.tip.anchor, train=False)
-            for picks in np.linspace(0, len(rows) - 1, count * size).astype(int).reshape(count, size):
-                batch = rows[picks].astype(np.int64)
-                outcome = await self._worker.process(request, batch[:, :-1], batch[:, 1:])
-                losses.append(outcome.loss if outcome.status == "done" else np.nan)
-                counts.append(counted(batch[:, 1:]))
-            if np.isfinite(losses).all():
-                self._meter.validation = commit.tip.round, float(np.average(losses, weights=counts))
+            last, pause = tip, 1
+            losses = [await self._score(batches, tip) if batches else None for batches in samples]
+            if all(loss is None or math.isfinite(loss) for loss in losses):
+                self._meter.validation = tip.round, losses
+                pause = validation.rounds_between(samples, run.config)
+
+    async def _sample(self, source: int) -> list[np.ndarray]:
+        run = self._board.run
+        shard = next((shard for shard in run.data.validation if shard.source == source), None)
+        return validation.sample(await self._cache.rows(shard.blob), run.config, len(run.data.shares)) if shard else []
+
+    async def _score(self, batches: list[np.ndarray], tip: Tip) -> float:
+        losses = []
+        for batch in batches:
+            first = self._serving()  # a long validation outlasts short rounds
+            request = Microbatch(stage=0, anchor=(first.tip if first else tip).anchor, train=False)
+            outcome = await self._worker.process(request, batch[:, :-1], batch[:, 1:])
+            if outcome.status != "done":
+                return math.nan
+            losses.append(outcome.loss)
+        return float(np.average(losses, weights=[counted(batch[:, 1:]) for batch in batches]))

@@ -15,7 +15,7 @@ class Meter:
         self.first_forward: float | None = None
         self.last_backward: float | None = None
         self.loss: float | None = None
-        self.validation: tuple[int, float] | None = None
+        self.validation: tuple[int, list[float | None]] | None = None
         self._round = 0
         self._witnessed: tuple[Counter[str], Counter[str]] = Counter(), Counter()
 

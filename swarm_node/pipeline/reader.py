@@ -1,7 +1,8 @@
 """Which rows a first-stage host reads. Hosts claim one pass over one shard at a time, so none reads another's."""
 
+import logging
 import random
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,24 +10,37 @@ import numpy as np
 
 from swarm_node import aio
 from swarm_node.config.run import Run
+from swarm_node.data.mixture import Mixer
 from swarm_node.data.shards import read_rows
 from swarm_node.file_cache import FileCache
 from swarm_node.roster.board import Board
+from swarm_node.text import printable
 from swarm_node.transfer import Unavailable
+
+log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 20
 
 
 def reading_order(run: Run, positions: Mapping[int, int], salt: str) -> list[int]:
-    """Shards with the fewest passes first, begun ones before others, and otherwise in an order of our own."""
-    shards = list(range(len(run.data.train)))
+    """Shards with the fewest passes first, begun ones before others, and otherwise in an order of our own.
+
+    The sources of a mixture take turns as their weights will use them up.
+    """
+    train, shares = run.data.train, run.data.shares
+    shards = [shard for shard in range(len(train)) if shares[train[shard].source]]
     random.Random(salt).shuffle(shards)
 
     def wear(shard: int) -> tuple[int, bool]:
-        passes, rest = divmod(positions.get(shard, 0), run.data.train[shard].sequences)
+        passes, rest = divmod(positions.get(shard, 0), train[shard].sequences)
         return passes, rest == 0
 
-    return sorted(shards, key=wear)
+    rows, due = Counter[int](), {}
+    for shard in sorted(shards, key=wear):
+        source = train[shard].source
+        due[shard] = rows[source] / shares[source]
+        rows[source] += train[shard].sequences
+    return sorted(due, key=due.__getitem__)
 
 
 @dataclass
@@ -42,13 +56,18 @@ class Reader:
         self.starved = False
         self._board = board
         self._cache = cache
-        self._run = board.run
-        self._claims: deque[_Claim] = deque()
+        self._claims: dict[int, deque[_Claim]] = defaultdict(deque)  # by source
+        self._lacking: set[int] = set()  # sources of which no shard could be had
+        self._mixer = Mixer(random.Random(board.me))
         self._read: dict[int, int] = {}
         self._committed: Mapping[int, int] = {}
         self._era = 0
         self._missing: dict[int, float] = {}
         self._changed = aio.Signal()
+
+    @property
+    def _run(self) -> Run:
+        return self._board.run
 
     def follow(self, committed: Mapping[int, int], era: int) -> None:
         self._committed = committed
@@ -70,24 +89,42 @@ class Reader:
         return taken
 
     def _announce(self) -> None:
-        self._board.local.claim(self.positions() | {claim.shard: claim.end for claim in self._claims})
+        ends = {claim.shard: claim.end for claims in self._claims.values() for claim in claims}
+        self._board.local.claim(self.positions() | ends)
+
+    def _shares(self) -> dict[int, float]:
+        return {source: share for source, share in enumerate(self._run.data.shares) if share}
 
     async def keep_supplied(self) -> None:
-        """Hold two claims, so that the next shard is at hand when this one ends."""
+        """Hold two claims on each source, so that the next shard is at hand when this one ends."""
         try:
             while True:
-                if len(self._claims) < 2 and await self._claim():
-                    self._changed.notify()
-                else:
-                    self.starved = not self._claims
+                short = [source for source in self._shares() if len(self._claims[source]) < 2]
+                claimed = [await self._supply(source) for source in short]
+                self.starved = not any(self._claims[source] for source in self._shares())
+                if not any(claimed):
                     await self._changed.wait(1)
         finally:
             self._claims.clear()
+            self._lacking.clear()
             self._board.local.claim({})
 
-    async def _claim(self) -> bool:
-        order, files = self.order(), self._cache.files
-        reachable = [shard for shard in order[:8] if self._missing.get(shard, 0) < aio.now()]
+    async def _supply(self, source: int) -> bool:
+        if claimed := await self._claim(source):
+            self._lacking.discard(source)
+            self._changed.notify()
+        elif not self._claims[source] and source not in self._lacking:
+            self._lacking.add(source)
+            self._changed.notify()
+            if len(self._shares()) > 1:
+                name = printable(self._run.data.sources[source].name)
+                log.warning("No shard of %s can be fetched, so this peer trains without it until one can.", name)
+        return claimed
+
+    async def _claim(self, source: int) -> bool:
+        order = [shard for shard in self.order() if self._run.data.train[shard].source == source]
+        reachable = [shard for shard in order[:8] if self._missing.get(shard, 0) <= aio.now()]
+        files = self._cache.files
         for shard in reachable[:3] + [s for s in order if files.has(self._run.data.train[s].blob)][:1]:
             spec = self._run.data.train[shard]
             try:
@@ -96,7 +133,8 @@ class Reader:
                 self._missing[shard] = aio.now() + _RETRY_SECONDS
                 continue
             position = self._taken().get(shard, 0)
-            self._claims.append(_Claim(shard, position, (position // spec.sequences + 1) * spec.sequences, rows))
+            end = (position // spec.sequences + 1) * spec.sequences
+            self._claims[source].append(_Claim(shard, position, end, rows))
             self.starved = False
             self._announce()
             return True
@@ -108,17 +146,29 @@ class Reader:
         return any(peer < self._board.me and beat.claims.get(claim.shard) == claim.end for peer, beat in beats.items())
 
     async def take(self, count: int) -> np.ndarray:
-        parts = []
-        while count:
-            while not self._claims:
+        parts: list[np.ndarray] = []
+        while left := count - sum(map(len, parts)):
+            if shares := {source: share for source, share in self._shares().items() if source not in self._lacking}:
+                for source, rows in self._mixer.draw(shares, left).items():
+                    parts += await self._take_from(source, rows)
+            else:
                 await self._changed.wait(1)
-            claim = self._claims[0]
+        return np.concatenate(parts)
+
+    async def _take_from(self, source: int, count: int) -> list[np.ndarray]:
+        """Fewer rows only if the source has failed, or has lost its weight."""
+        parts = []
+        while count and source not in self._lacking and source in self._shares():
+            if not self._claims[source]:
+                await self._changed.wait(1)
+                continue
+            claim = self._claims[source][0]
             if size := 0 if self._is_contested(claim) else min(count, claim.end - claim.position):
                 parts.append(read_rows(claim.rows, self._run.config.seed, claim.shard, claim.position, size))
                 claim.position += size
                 self._read[claim.shard] = max(claim.position, self._read.get(claim.shard, 0))
                 count -= size
             if size == 0 or claim.position == claim.end:
-                self._claims.popleft()
+                self._claims[source].popleft()
                 self._changed.notify()
-        return np.concatenate(parts)
+        return parts

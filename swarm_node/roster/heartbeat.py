@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from swarm_node.config.run import MAX_SOURCES
 from swarm_node.net.address import Addresses
 from swarm_node.net.wire import Count, Message, PeerId, Record, Seconds
 from swarm_node.store.commit import Tip
@@ -12,6 +13,7 @@ Rate = Annotated[float, Field(ge=0, le=1e20)]
 Loss = Annotated[float, Field(ge=0, le=1e6)]
 Link = Literal["direct", "punched", "relayed"]
 MAX_RELAYS = 8
+SourceLosses = Annotated[list[Loss | None], Field(max_length=MAX_SOURCES)]
 MAX_WITNESSED = 32
 MAX_CLAIMS = 1024
 MAX_DEPOSITORS = 32
@@ -64,7 +66,7 @@ class Report(Record):
     tokens_per_second: Rate = 0
     accepted: Count = 0
     loss: Loss | None = None
-    validation: tuple[Count, Loss] | None = Field(None, description="The round, and the loss.")
+    validation: tuple[Count, SourceLosses] | None = Field(None, description="The round, and each source's loss.")
     memory: Count = 0
     bytes_sent: Count = 0
     bytes_received: Count = 0

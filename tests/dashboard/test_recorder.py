@@ -10,7 +10,9 @@ from tensorboardX.record_writer import RecordWriter
 
 from swarm_node.dashboard import files, history
 from swarm_node.dashboard.events import events_between, known_peers
+from swarm_node.dashboard.prometheus import exposition
 from swarm_node.dashboard.recorder import Recorder
+from swarm_node.node.status import SourceStatus
 from tests.dashboard.samples import peer, status
 
 
@@ -168,7 +170,7 @@ def test_file_formats(tmp_path):
     assert lines(tmp_path)[2:] == [
         {"format": 1, "time": 20, "state": "training", "round": 1, "tokens": 200, "loss": 3, "validation_loss": 2.5}
         | {"validation_round": 1, "tokens_per_second": 1000, "peers": 2}
-        | {"reconstruction_error": None, "least_expert_load": None, "most_expert_load": 2}
+        | {"reconstruction_error": None, "least_expert_load": None, "most_expert_load": 2, "sources": []}
     ]
     assert scalars(tmp_path, "loss/training") == [(100, 3), (200, 3)]
     assert scalars(tmp_path, "loss/validation") == [(100, 2.5)]
@@ -205,3 +207,16 @@ def test_a_full_disk_loses_only_whole_records(tmp_path):
     for steps in ([line["tokens"] for line in lines(tmp_path)], [s for s, _ in scalars(tmp_path, "loss/training")]):
         assert steps[0] == 0 and steps[-1] == 20 and len(steps) < 10
     assert len(json.loads((tmp_path / "history.json").read_text())["loss"]["points"]) == 21
+
+
+def test_each_source_has_its_validation_loss_in_every_record(tmp_path):
+    recorder = recorder_in(tmp_path)
+    for round_ in (1, 2, 3, 2):
+        sources = [SourceStatus(name="code", share=0.25, validation_loss=round_)]
+        sources.append(SourceStatus(name="new", share=0.75, validation_loss=None))
+        recorder.add(at_round(round_, sources=sources))
+    assert {name: curve.points for name, curve in recorder.history.sources.items()} == {"code": [(100, 1), (200, 2)]}
+    assert lines(tmp_path)[-1]["sources"][0] == {"name": "code", "share": 0.25, "validation_loss": 2}
+    assert (100, 1) in scalars(tmp_path, "validation/code")
+    text = exposition(recorder.status).decode()
+    assert 'swarm_source_validation_loss{source="code"} 2.0' in text and 'swarm_source_share{source="new"} 0.75' in text

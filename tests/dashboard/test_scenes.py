@@ -10,7 +10,7 @@ from playwright.async_api import expect
 
 from swarm_node.dashboard.recorder import Recorder
 from swarm_node.dashboard.server import serve
-from swarm_node.node.status import Contributor
+from swarm_node.node.status import Contributor, SourceStatus
 from swarm_node.release import install_command
 from tests.dashboard.conftest import CHROMIUM, browser_page
 from tests.dashboard.samples import peer, status
@@ -115,6 +115,21 @@ async def test_a_run_from_before_its_first_peer_through_a_rollback_to_its_end(pa
         await expect(page.locator("#export")).to_have_text(command)
         async for _ in at_each_width(note):
             await expect(page.locator("#export")).to_be_in_viewport()
+
+
+async def test_a_mixture_that_gains_a_source(page, recorder, at_each_width):
+    shares = {"wikipedia": 0.6, "constructor": 0.3, "<img src=x>" + 8 * "a-long-name": 0.1}
+    for round_ in range(1, 31):
+        sources = [
+            SourceStatus(name=name, share=share, validation_loss=1 + share + 3 / round_)
+            for name, share in list(shares.items())[: 2 + (round_ > 20)]
+        ]
+        train(recorder, [round_], sources=sources)
+    await expect(page.locator("#sources bdi")).to_have_text(list(shares))
+    await expect(page.locator("#sources p").first).to_have_text("60.0% of the rows · 1.700")
+    await expect(page.locator("#sources .chart").last).to_have_attribute("aria-label", "validation: 10 points")
+    async for _ in at_each_width("mixture"):
+        assert await page.locator("#sources p").evaluate_all(CUT_OFF) == 0
 
 
 async def test_copy_works_over_plain_http_from_another_machine(lab, tmp_path):

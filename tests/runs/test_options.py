@@ -180,3 +180,23 @@ def test_a_family_with_no_tensor_parallel_plan_is_refused_by_name(swarm):
     assert peer.log.splitlines()[-1].startswith(
         "error: The gpt2 family has no tensor-parallel plan. Use --parallel data"
     )
+
+
+@pytest.mark.slow
+def test_a_mixture_learns_each_source_by_its_weight(swarm, tmp_path):
+    files = {"digits.txt": "0123456789", "vowels.txt": "aeiou", "unseen.txt": "QXZ"}
+    for name, letters in files.items():
+        (tmp_path / name).write_text(letters * 4000)
+    swarm.seed({"data.files": json.dumps([str(tmp_path / name) for name in files]), "data.weights": "[3, 1, 0]"})
+    swarm.peer("0:1"), swarm.peer("1:2")
+    status = swarm.status(lambda status: (status["validation_round"] or 0) >= 5, "validation")
+    digits, vowels, unseen = status["sources"]
+    assert [(source["name"], source["share"]) for source in status["sources"]] == list(
+        zip(files, (0.75, 0.25, 0), strict=True)
+    )
+    assert max(digits["validation_loss"], vowels["validation_loss"]) < 2 and unseen["validation_loss"] > 4
+    assert status["validation_loss"] == pytest.approx(
+        0.75 * digits["validation_loss"] + 0.25 * vowels["validation_loss"]
+    )
+    assert not status["warnings"]
+    assert "vowels.txt: 25.0% of the rows, validation" in swarm.command("status", "--join", swarm.join).log

@@ -3,6 +3,7 @@
 import { Chart } from "./chart.js";
 import { showContributors } from "./contributors.js";
 import { showMap } from "./map.js";
+import { showSources } from "./sources.js";
 import { NONE, compact, count, duration, element, fill, foreign, loss, moment, size, stateOf, whole } from "./text.js";
 
 const POLL_MS = 1500;
@@ -91,6 +92,7 @@ function show(status, history, install) {
   };
   charts.loss.show(history.loss, history.validation_loss);
   charts.speed.show(history.tokens_per_second);
+  showSources(status.sources, history.sources);
 
   const start = (peer) => peer.blocks?.[0] ?? Number.MAX_SAFE_INTEGER;
   const peers = status.peers.toSorted((a, b) => start(a) - start(b) || a.name.localeCompare(b.name, [], { numeric: true }));

@@ -1,0 +1,33 @@
+"""Which held-out rows are scored, and how often. They are the same every time, so only the model moves the loss."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from swarm_node.config.schema import RunConfig
+from swarm_node.data.marks import counted
+
+# A token's loss moves by up to a nat between rounds. The mean of fewer would pass for a jump now and then.
+_LEAST_TOKENS = 1024
+_LEAST_ROWS = 8
+_MOST_ROWS = 256  # for chats in which little counts
+_SHARE = 0.03  # of a round's microbatches; having no backward pass, they cost a third of that
+_MOST_MICROBATCHES = 32
+_TRAINED_FOR_EACH = 3
+
+
+def sample(rows: np.ndarray, config: RunConfig, sources: int) -> list[np.ndarray]:
+    """Microbatches that are spread evenly over one source's held-out rows."""
+    size = config.training.microbatch_size
+    affordable = min(int(_SHARE * config.diloco.tokens_per_round / config.microbatch_tokens), _MOST_MICROBATCHES)
+    needed = min(max(_LEAST_ROWS, _LEAST_TOKENS * len(rows) / counted(rows[:, 1:])), _MOST_ROWS)
+    count = min(max(affordable // sources, math.ceil(needed / size)), math.ceil(len(rows) / size))
+    picks = np.linspace(0, len(rows) - 1, count * size).round().astype(int).reshape(count, size)
+    return list(rows[picks].astype(np.int64))
+
+
+def rounds_between(samples: Sequence[Sequence[np.ndarray]], config: RunConfig) -> int:
+    """Short rounds are not all followed by a validation, which would then take much of the swarm's time."""
+    tokens = sum(map(len, samples)) * config.microbatch_tokens
+    return max(1, math.ceil(_TRAINED_FOR_EACH * tokens / config.diloco.tokens_per_round))
