@@ -1,5 +1,6 @@
 """The organiser's commands. Each signs something with the key in the first seed's folder."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -89,21 +90,50 @@ def stop(folder: options.Dir = options.SEED_DIR) -> None:
     print("Stopping. The peers exit once a seed holds the last checkpoint.")
 
 
+def amend(folder: options.Dir = options.SEED_DIR, overrides: options.Set = None) -> None:
+    """Change the rate, length, batch, rounds, codecs or data of a run that has started."""
+    if not overrides:
+        raise UserError("Say what to change, as in: swarm-node amend --set training.lr=3e-4")
+    organiser = _organiser(folder)
+    from swarm_node.node.amend import tokens_now
+
+    _amend(organiser, overrides, lambda: tokens_now(organiser))
+    if organiser.orders.state == "stop":
+        print("The run is stopped. This takes effect after `swarm-node resume`.")
+    else:
+        print("The seed passes it on. The open round is averaged now, and the next one trains under the amendment.")
+
+
+def _amend(organiser: "Organiser", overrides: list[str], tokens: Callable[[], int], **with_it: object) -> None:
+    from swarm_node.cli.display import progress
+    from swarm_node.node.amend import propose, sign
+
+    with progress() as bar:
+        proposal = propose(organiser, overrides, tokens, bar.preparing)
+    sign(organiser, proposal, **with_it)
+    print("\n".join(proposal.summary()))
+
+
 def rollback(
     round_: Annotated[int, Argument(metavar="ROUND", help="A round whose checkpoint the seed keeps.")],
     folder: options.Dir = options.SEED_DIR,
+    overrides: options.Set = None,
 ) -> None:
-    """Take the whole swarm back to a kept checkpoint."""
+    """Take the whole swarm back to a kept checkpoint, and with --set amend the run from there."""
     organiser = _organiser(folder)
-    from swarm_node.store.commits import CommitStore, by_round
+    from swarm_node.store.commits import by_round
 
-    store = CommitStore(organiser.folder.path, len(organiser.charter.run.model.stages))
-    store.load()
+    store = organiser.store()
     kept = by_round(store.checkpoints())
     if round_ not in kept:
         raise UserError(f"Round {round_} is not kept. Choose one of: {numbers_text(kept) or 'none yet'}.")
     if not all(store.blobs.is_intact(commit.header.state) for commit in kept[round_]):
         others = numbers_text(kept.keys() - {round_})
         raise UserError(f"Round {round_} is damaged on disk, or has just been deleted. Choose one of: {others}.")
-    organiser.order(era=organiser.orders.era + 1, rollback_to=kept[round_][0].hash)
+    goal = kept[round_][0].tip
+    going_back = {"era": organiser.orders.era + 1, "rollback_to": goal.hash}
+    if overrides:
+        _amend(organiser, overrides, lambda: goal.tokens, **going_back)
+    else:
+        organiser.order(**going_back)
     print(f"Rolling back to round {round_}.")

@@ -60,6 +60,11 @@ def differing_keys(a: RunConfig, b: RunConfig) -> list[str]:
     return sorted(_differences(a.model_dump(), b.model_dump(), ()))
 
 
+def key_of(override: str) -> str:
+    """The dotted key of a KEY=VALUE."""
+    return ".".join(map(_normalise, override.partition("=")[0].split(".")))
+
+
 def is_remote(source: str) -> bool:
     """Whether a data source is a URL or a hub data set, and not a path."""
     return _REMOTE.match(source) is not None
@@ -87,8 +92,8 @@ def _read_text(path: Path) -> str:
 
 
 def _apply(values: dict[str, Any], override: str) -> None:
-    dotted, equals, text = override.partition("=")
-    names = [_normalise(name) for name in dotted.split(".")]
+    _, equals, text = override.partition("=")
+    names = key_of(override).split(".")
     if not equals or not all(names):
         raise UserError(f"--set {override} is not KEY=VALUE. Write it like --set training.lr=3e-4.")
     reader = _Reader(f"--set {override}", Path.cwd(), numbered=False)

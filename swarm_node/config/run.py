@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from swarm_node.blobs import Blob
+from swarm_node.config.schedule import Leg
 from swarm_node.config.schema import RunConfig, Section
 
 REVERSIBLE = "reversible"  # the one model_type that is our own
@@ -119,6 +120,7 @@ class Run(Section):
     config: RunConfig
     model: ModelSpec
     data: DataSpec
+    legs: list[Leg] = Field([], exclude=True, description="The schedule as amended. The signed run has none.")
 
     @property
     def boundaries(self) -> list[int]:

@@ -1,17 +1,66 @@
 """The learning rate: a pure function of the config and the swarm's tokens, so every peer has the same one."""
 
 import math
+from collections.abc import Sequence
 
-from swarm_node.config.schema import TrainingConfig
+from swarm_node.config.schema import Section, TrainingConfig
 
 
-def learning_rate(config: TrainingConfig, tokens: int) -> float:
+class Leg(Section):
+    """The schedule from `start` on: a climb, a plateau and a fall. Places are in tokens, heights in shares of `lr`."""
+
+    start: float
+    first: float
+    climbed: float
+    peak: float
+    falling: float
+    end: float
+    final: float
+    cosine: bool
+
+    @classmethod
+    def of(cls, config: TrainingConfig, start: float, first: float, climbed: float, peak: float) -> "Leg":
+        end = config.total_tokens
+        return cls(
+            start=start,
+            first=first,
+            climbed=climbed,
+            peak=peak,
+            falling=max(climbed, (1 - config.decay_fraction) * end) if config.schedule == "wsd" else climbed,
+            end=end,
+            final=config.final_lr_fraction,
+            cosine=config.schedule == "cosine",
+        )
+
+    def share(self, tokens: float) -> float:
+        tokens = min(tokens, self.end)
+        if tokens < self.climbed:
+            return self.first + (self.peak - self.first) * (tokens - self.start) / (self.climbed - self.start)
+        fallen = (tokens - self.falling) / (self.end - self.falling) if tokens > self.falling else 0.0
+        if self.cosine:
+            fallen = (1 - math.cos(math.pi * fallen)) / 2
+        return self.peak - (self.peak - self.final) * fallen
+
+
+def first_leg(config: TrainingConfig) -> Leg:
     """A linear warm-up to `lr`, and then the schedule's way down to `final_lr_fraction` of it."""
-    done, warmup = min(1, tokens / config.total_tokens), config.warmup_fraction
-    if done < warmup or warmup == 1:
-        return config.lr * done / warmup
-    start = max(warmup, 1 - config.decay_fraction) if config.schedule == "wsd" else warmup
-    fallen = (done - start) / (1 - start) if done > start else 0.0
-    if config.schedule == "cosine":
-        fallen = (1 - math.cos(math.pi * fallen)) / 2
-    return config.lr * (1 - (1 - config.final_lr_fraction) * fallen)
+    return Leg.of(config, 0, 0, config.warmup_fraction * config.total_tokens, 1)
+
+
+def leg_at(config: TrainingConfig, tokens: int, legs: Sequence[Leg] = ()) -> Leg:
+    """Only an amended run has `legs`. It keeps the earlier ones, since a rollback can return to them."""
+    return next((leg for leg in reversed(legs) if leg.start <= tokens), None) or first_leg(config)
+
+
+def learning_rate(config: TrainingConfig, tokens: int, legs: Sequence[Leg] = ()) -> float:
+    return config.lr * leg_at(config, tokens, legs).share(tokens)
+
+
+def next_leg(current: Leg, config: TrainingConfig, tokens: int, warm_up: bool) -> Leg:
+    """Goes on from the height that `current` has reached. It climbs only to finish a warm-up, or for a new one."""
+    share, left = current.share(tokens), config.total_tokens - tokens
+    if warm_up or tokens == 0:
+        return Leg.of(config, tokens, share, tokens + config.warmup_fraction * left, 1)
+    if tokens < current.climbed < config.total_tokens:
+        return Leg.of(config, tokens, share, current.climbed, current.peak)
+    return Leg.of(config, tokens, share, tokens, share)

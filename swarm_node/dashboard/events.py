@@ -57,6 +57,8 @@ def _of_run(before: Status | None, after: Status) -> Iterator[tuple[Kind, str, s
         yield "round", "", f"Round {after.round} committed"
     elif before and after.round < before.round:
         yield "warning", "", f"The run went back from round {before.round} to round {after.round}"
+    if before and after.amendment > before.amendment:
+        yield "state", "", f"Amendment {after.amendment} took effect"
     if before is None or (before.state, before.reason) != (after.state, after.reason):
         end = "The run is finished" if after.tokens >= after.total_tokens else "The organiser stopped the run"
         texts = {"waiting": f"Waiting: {after.reason}", "training": "Training", "finished": end}

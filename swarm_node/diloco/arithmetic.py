@@ -8,6 +8,7 @@ import numpy as np
 from swarm_node.blobs import Blob
 from swarm_node.codecs import deltas
 from swarm_node.config.run import Run
+from swarm_node.config.schema import DeltaCodec
 from swarm_node.diloco.messages import Part
 from swarm_node.errors import BadData
 from swarm_node.store.blob_store import BlobStore
@@ -37,16 +38,21 @@ class BadSlice(BadData):
 class Arithmetic:
     """For one stage. A delta is `commit - weights`, so it points the way that a gradient does."""
 
-    def __init__(self, run: Run, stage: int, blobs: BlobStore) -> None:
+    def __init__(self, run: Run, stage: int, blobs: BlobStore, codec: DeltaCodec | None = None) -> None:
         self.size = run.model.stages[stage].size
         self.pieces = pieces(self.size)
+        self.codec = codec or run.config.compression.deltas
         self._blobs = blobs
-        self._codec = run.config.compression.deltas
+        self._run = run
         self._config = run.config.diloco
         self._step_tokens = run.config.microbatch_tokens * run.config.training.microbatches_per_step
-        self._stride = deltas.encoded_size(self._codec, PIECE)
+        self._stride = deltas.encoded_size(self.codec, PIECE)
         self._stage = stage
         self._shards = len(run.data.train)
+
+    def coded(self, codec: DeltaCodec | None) -> "Arithmetic":
+        """For a delta that was sealed under another amendment."""
+        return self if codec in (None, self.codec) else Arithmetic(self._run, self._stage, self._blobs, codec)
 
     def state(self, blob: Blob) -> State:
         return State(self._blobs, blob, self.size)
@@ -59,7 +65,7 @@ class Arithmetic:
         return range(len(self.pieces) * index // count, len(self.pieces) * (index + 1) // count)
 
     def byte_range(self, share: range) -> tuple[int, int]:
-        last = deltas.encoded_size(self._codec, self._length(share[-1]))
+        last = deltas.encoded_size(self.codec, self._length(share[-1]))
         return share[0] * self._stride, share[-1] * self._stride + last
 
     def encoded_size(self, index: int = 0, count: int = 1) -> int:
@@ -72,10 +78,10 @@ class Arithmetic:
     def _decode(self, slices: Sequence[Blob]) -> Iterator[tuple[slice, np.ndarray]]:
         for index, blob in enumerate(slices):
             for position, piece in enumerate(self.share(index, len(slices))):
-                size = deltas.encoded_size(self._codec, self._length(piece))
+                size = deltas.encoded_size(self.codec, self._length(piece))
                 data = self._blobs.read(blob, position * self._stride, size)
                 try:
-                    delta = deltas.decode(self._codec, data, self._length(piece))
+                    delta = deltas.decode(self.codec, data, self._length(piece))
                 except BadData as error:
                     raise BadSlice(index) from error
                 yield self.pieces[piece], delta
@@ -88,7 +94,7 @@ class Arithmetic:
 
     def write_delta(self, state: Blob, sealed: Sequence[Blob], snapshot: np.ndarray) -> Blob:
         wanted = (base - snapshot[piece] for piece, base in self._base(state, sealed))
-        return self._blobs.write(deltas.encode(self._codec, delta) for delta in wanted)
+        return self._blobs.write(deltas.encode(self.codec, delta) for delta in wanted)
 
     def change(self, old: Blob, sealed: Sequence[Blob], new: Blob) -> np.ndarray:
         """What to add to a replica's weights to move it from one base to a new state."""
@@ -99,9 +105,7 @@ class Arithmetic:
 
     def _decode_at(self, share: range, position: int, read: Reader) -> np.ndarray:
         length = self._length(share[position])
-        return deltas.decode(
-            self._codec, read(position * self._stride, deltas.encoded_size(self._codec, length)), length
-        )
+        return deltas.decode(self.codec, read(position * self._stride, deltas.encoded_size(self.codec, length)), length)
 
     def decodes(self, share: range, read: Reader) -> bool:
         try:
@@ -115,20 +119,21 @@ class Arithmetic:
         return self.decodes(self.share(0, 1), lambda offset, size: self._blobs.read(blob, offset, size))
 
     def fits(self, delta: Delta) -> bool:
-        sound = delta.stage == self._stage and delta.blob.size == self.encoded_size()
+        sound = delta.stage == self._stage and delta.blob.size == self.coded(delta.codec).encoded_size()
         return sound and all(shard < self._shards for shard in delta.positions)
 
     def reduce(
         self, share: range, parts: Mapping[str, Part], readers: Mapping[str, Sequence[Reader]], owed: Leftover
     ) -> tuple[Blob, list[str], Leftover]:
         """One slice's weighted mean with what is `owed` added, the authors who were flagged, and what is owed now."""
+        sums = {author: [self.coded(part.codec_of(blob)) for blob in part.blobs] for author, part in parts.items()}
 
         def decoded(position: int) -> np.ndarray:
             rows = np.zeros((len(parts), self._length(share[position])), np.float32)
             for row, author in zip(rows, parts, strict=True):
                 try:
-                    for read in readers[author]:
-                        row += self._decode_at(share, position, read)
+                    for own, read in zip(sums[author], readers[author], strict=True):
+                        row += own._decode_at(share, position, read)
                 except BadData as error:
                     raise BadContribution(author) from error
             return rows
@@ -145,9 +150,9 @@ class Arithmetic:
                 mean = np.einsum("i,ik->k", weights.astype(np.float32), decoded(position))
                 if piece in owed:
                     mean += np.frombuffer(owed[piece].read(0, mean.nbytes), np.float32)
-                data = deltas.encode(self._codec, mean)
+                data = deltas.encode(self.codec, mean)
                 leftover[piece] = scratch.reserve(mean.nbytes)
-                leftover[piece].write(0, (mean - deltas.decode(self._codec, data, len(mean))).tobytes())
+                leftover[piece].write(0, (mean - deltas.decode(self.codec, data, len(mean))).tobytes())
                 yield data
 
         flagged = [author for author, bad in zip(parts, suspect, strict=True) if bad]

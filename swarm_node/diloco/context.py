@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from swarm_node.diloco.arithmetic import Arithmetic
 from swarm_node.net.rpc import Calls
 from swarm_node.roster.board import Board
 from swarm_node.store.commits import CommitStore
@@ -16,3 +17,8 @@ class Context:
     store: CommitStore
     transfer: Transfer
     one_copy: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while a copy of a stage's weights is in RAM
+
+    def sums(self, stage: int, amendment: int | None = None) -> Arithmetic:
+        """Under that amendment, or else the latest. Ours is the latest too for a commit that outlived its orders."""
+        runs = self.board.runs
+        return Arithmetic(runs[-1 if amendment is None else min(amendment, len(runs) - 1)], stage, self.store.blobs)

@@ -14,7 +14,6 @@ import numpy as np
 
 from swarm_node.blobs import Blob
 from swarm_node.diloco import rules
-from swarm_node.diloco.arithmetic import Arithmetic
 from swarm_node.diloco.context import Context
 from swarm_node.errors import BadData
 from swarm_node.store.blob_store import UNREADABLE
@@ -68,7 +67,7 @@ class Contributor:
         self._positions = positions
         self._entered = entered
         self._ensure_intact = ensure_intact
-        self._sums = Arithmetic(context.board.run, stage, context.store.blobs)
+        self._sums = context.sums(stage)
         self._sealed: list[Blob] = []
         self._writing: list[Blob] = []
         self._before = _Work()  # the replica's totals when its unsealed work began
@@ -165,6 +164,7 @@ class Contributor:
             counted=min(1, max(1, now.counted - self._before.counted) / tokens),
             positions=positions,
             blob=blob,
+            codec=self._sums.codec,
         )
 
     async def settle(self, new: Commit) -> None:
@@ -198,5 +198,6 @@ class Contributor:
         for blob in self._sealed:
             self._context.store.note(self._stage, blob)
         self.commit, self._sealed = commit, []
+        self._sums = self._context.sums(self._stage, commit.tip.anchor.amendment)
         newest = commit.header.height - 1
         self.sealed_at = min(self.sealed_at, newest) if self.tokens else newest

@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 
 from swarm_node import aio, timing
-from swarm_node.diloco.arithmetic import Arithmetic
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.messages import DEPOSIT, MAX_DELTAS, Deltas, Receipt
 from swarm_node.net.rpc import CallFailed, Refused
@@ -24,7 +23,6 @@ class Custody:
         self._store = context.store
         self._me = context.board.me
         self._stage = stage
-        self._sums = Arithmetic(context.board.run, stage, context.store.blobs)
         self._deposited: dict[tuple[str, int, int], str] = {}
         self._incoming: dict[str, tuple[list[Delta], asyncio.Task[None]]] = {}
 
@@ -122,7 +120,7 @@ class Custody:
         if len(authors.keys() - {self._me}) > MAX_DEPOSITORS or any(authors[d.author] > 2 * MAX_DELTAS for d in deltas):
             raise Refused("it holds too many deltas")
         for delta in deltas:
-            if not self._sums.fits(delta) or delta.era > view.orders.era:
+            if not self._context.sums(self._stage).fits(delta) or delta.era > view.orders.era:
                 raise Refused("a delta that does not fit the run")
             claims = view.unmerged(self._stage) | {delta.author: delta.tokens}
             rounds = {delta.author: min(delta.rounds, commit.header.height + 1)}
@@ -137,7 +135,7 @@ class Custody:
                 await self._context.transfer.fetch(blobs, delta.blob, [sender], READ_DELTA)
             except Unavailable as error:
                 raise Refused(str(error)) from error
-            if not await asyncio.to_thread(self._sums.is_delta, delta.blob):
+            if not await asyncio.to_thread(self._context.sums(self._stage).coded(delta.codec).is_delta, delta.blob):
                 raise Refused("a delta that is not finite")
             await asyncio.to_thread(blobs.make_durable, delta.blob)
             await asyncio.to_thread(self._store.deltas.write, delta, True)

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from swarm_node.config.schema import DeltaCodec
 from swarm_node.diloco.messages import MAX_DELTAS, MAX_GROUP, Part
 from swarm_node.roster.view import View
 from swarm_node.store.commit import Commit
@@ -51,12 +52,18 @@ class Draft:
 
 
 def first_draft(
-    view: View, leader: str, parent: Commit, offers: Mapping[str, list[Delta]], avoided: Collection[str], pieces: int
+    view: View,
+    leader: str,
+    parent: Commit,
+    offers: Mapping[str, list[Delta]],
+    avoided: Collection[str],
+    pieces: int,
+    codec: DeltaCodec,
 ) -> Draft:
     """`offers` are by holder. Those who are `avoided` contribute, but own no slice."""
     stage = parent.header.stage
     chosen = _choose_holders(view, parent, offers)
-    parts = {author: _part(parent, holder, deltas) for author, (holder, deltas) in chosen.items()}
+    parts = {author: _part(parent, holder, deltas, codec) for author, (holder, deltas) in chosen.items()}
     credible = view.credible(
         stage, {a: part.tokens for a, part in parts.items()}, {a: p.rounds for a, p in parts.items()}
     )
@@ -90,7 +97,7 @@ def _choose_holders(
     return chosen
 
 
-def _part(parent: Commit, holder: str, deltas: list[Delta]) -> Part:
+def _part(parent: Commit, holder: str, deltas: list[Delta], codec: DeltaCodec) -> Part:
     tokens, height = sum(delta.tokens for delta in deltas), parent.header.height
     rounds = max(delta.height for delta in deltas) - min(delta.height - delta.rounds for delta in deltas)
     return Part(
@@ -100,6 +107,7 @@ def _part(parent: Commit, holder: str, deltas: list[Delta]) -> Part:
         rounds=min(rounds, height + 1),
         counted=min(1, sum(delta.tokens * delta.counted for delta in deltas) / tokens),
         late=deltas[0].height < height or rounds > 1,
+        codecs={delta.blob.digest: delta.codec for delta in deltas if delta.codec != codec},
     )
 
 

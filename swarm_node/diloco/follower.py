@@ -9,7 +9,6 @@ import random
 from collections.abc import Awaitable, Callable
 
 from swarm_node import aio, timing
-from swarm_node.diloco.arithmetic import Arithmetic
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.messages import HISTORY, MAX_HISTORY_BYTES, History, HistoryRequest
 from swarm_node.errors import BadData
@@ -39,7 +38,6 @@ class Follower:
         self._context = context
         self._store = context.store
         self._stage = stage
-        self._sums = Arithmetic(context.board.run, stage, context.store.blobs)
 
     async def approach(self, tip: Tip, reached: Callable[[Commit], Awaitable[None]]) -> None:
         """Put `tip` or an ancestor of it in the store, reporting each commit on the way; or raise `Unavailable`.
@@ -111,11 +109,12 @@ class Follower:
 
     def _fits(self, commit: Commit) -> bool:
         header, count = commit.header, len(commit.header.slices)
+        sums = self._context.sums(self._stage, header.amendment)
         return (
             header.stage == self._stage
-            and self._sums.is_state(header.state)
-            and count <= len(self._sums.pieces)
-            and all(part.blob.size == self._sums.encoded_size(i, count) for i, part in enumerate(header.slices))
+            and sums.is_state(header.state)
+            and count <= len(sums.pieces)
+            and all(part.blob.size == sums.encoded_size(i, count) for i, part in enumerate(header.slices))
         )
 
     async def _replay(self, parent: Commit, commit: Commit) -> None:
@@ -127,8 +126,9 @@ class Follower:
             transfer.fetch(blobs, part.blob, functools.partial(self._slice_holders, part.owner), READ_DELTA, 1)
             for part in slices
         )
+        sums = self._context.sums(self._stage, commit.header.amendment)
         try:
-            state = await asyncio.to_thread(self._sums.apply, parent.header.state, [part.blob for part in slices])
+            state = await asyncio.to_thread(sums.apply, parent.header.state, [part.blob for part in slices])
             self._store.note(self._stage, state)
         except BadData:
             state = None
@@ -147,6 +147,6 @@ class Follower:
         state = commit.header.state
         self._store.note(self._stage, state)
         await self._context.transfer.fetch(self._store.blobs, state, self._holders)
-        if not await asyncio.to_thread(self._sums.is_finite, state):
+        if not await asyncio.to_thread(self._context.sums(self._stage).is_finite, state):
             raise BadData(f"commit {commit.hash[:12]} is not finite")
         await asyncio.to_thread(self._store.add, commit)

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from swarm_node import aio, timing
 from swarm_node.diloco import rules
-from swarm_node.diloco.arithmetic import Arithmetic, BadSlice
+from swarm_node.diloco.arithmetic import BadSlice
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.draft import Draft, after_failures, first_draft
 from swarm_node.diloco.messages import OFFER, REDUCE, Deltas, OfferRequest, Part, Plan, Reduced
@@ -45,7 +45,7 @@ class Leader:
         self._own_offer = own_offer
         self._reducer = reducer
         self._stage = parent.header.stage
-        self._sums = Arithmetic(context.board.run, self._stage, context.store.blobs)
+        self._sums = context.sums(self._stage, parent.tip.anchor.amendment)
         self._advances = 0
         self._fetched_before = context.transfer.bytes_fetched
 
@@ -58,7 +58,8 @@ class Leader:
         """The next commit, with its state in the store. Each attempt after the first has fewer peers in it."""
         offers = await self._collect_offers()
         avoided = rules.offenders(self._context.store.ancestry(self._parent))
-        draft = first_draft(self._board.view, self._me, self._parent, offers, avoided, len(self._sums.pieces))
+        pieces, codec = len(self._sums.pieces), self._sums.codec
+        draft = first_draft(self._board.view, self._me, self._parent, offers, avoided, pieces, codec)
         while not self._is_overtaken():
             self._advances += 1
             try:
@@ -117,7 +118,7 @@ class Leader:
             log.debug("stage %d: no offer: %s", self._stage, error)
             return None
         self._advances += 1
-        return [delta for delta in reply.deltas if self._sums.fits(delta)]
+        return list(filter(self._context.sums(self._stage).fits, reply.deltas))  # the latest run has every shard
 
     async def _average(self, draft: Draft) -> tuple[list[Slice], set[str]] | None:
         """The slices, in our store, and the authors whom most owners left out of them."""
@@ -149,6 +150,7 @@ class Leader:
             stage=self._stage,
             era=header.era,
             height=header.height,
+            amendment=self._parent.tip.anchor.amendment,
             last_slices=last_slices,
             parts=dict(draft.parts),
             index=index,
@@ -184,14 +186,16 @@ class Leader:
         return draft.without(owners=[owner])
 
     async def _is_finite(self, part: Part, share: range) -> bool:
-        blobs, (start, stop) = self._context.store.blobs, self._sums.byte_range(share)
+        blobs = self._context.store.blobs
         for blob in part.blobs:
+            sums = self._sums.coded(part.codec_of(blob))
+            start, stop = sums.byte_range(share)
             extent = Scratch(blobs.folder).reserve(stop - start)
             if part.holder == self._me:
                 extent.write(0, blobs.read(blob, start, stop - start))
             else:
                 await self._context.transfer.read_range(part.holder, blob, start, stop, extent.write)
-            if not await asyncio.to_thread(self._sums.decodes, share, extent.read):
+            if not await asyncio.to_thread(sums.decodes, share, extent.read):
                 return False
         return True
 
@@ -213,7 +217,7 @@ class Leader:
     async def _commit(
         self, anchor: Anchor | None, draft: Draft, slices: list[Slice], suspects: set[str]
     ) -> Commit | None:
-        if anchor is None and not (draft.parts or draft.refused):
+        if anchor is None and not (draft.parts or draft.refused or self._board.view.amending):
             return None
         try:
             state = await asyncio.to_thread(self._sums.apply, self._parent.header.state, [s.blob for s in slices])
@@ -235,7 +239,9 @@ class Leader:
         contributions = {author: _contribution(part, draft.deltas[author]) for author, part in merged.items()}
         serials = {author: draft.deltas[author][-1].serial for author in sorted({*draft.parts, *draft.refused})}
         flagged = sorted(draft.flagged | suspects)
-        return child(self._parent, anchor, state, slices, contributions, flagged, positions, serials)
+        return child(
+            self._parent, anchor, state, slices, contributions, flagged, positions, serials, self._board.amendment
+        )
 
     async def _inputs_are_intact(self, slices: list[Slice]) -> bool:
         store = self._context.store
@@ -252,4 +258,5 @@ def _contribution(part: Part, deltas: Sequence[Delta]) -> Contribution:
 
 
 def _is_own_mean(draft: Draft) -> bool:
-    return sum(len(part.blobs) for part in draft.parts.values()) <= 1
+    parts = draft.parts.values()
+    return sum(len(part.blobs) for part in parts) <= 1 and not any(part.codecs for part in parts)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from swarm_node import aio, timing
 from swarm_node.diloco import rules
 from swarm_node.diloco.context import Context
+from swarm_node.diloco.stages import StageSyncs
 from swarm_node.diloco.sync import StageSync
 
 _CHECK_SHARE = 0.2  # of the usual pause, since a leaver may have only seconds
@@ -23,7 +24,7 @@ class Remainder:
 class HandOver:
     """The node must have said that it is leaving, and have finished its microbatches."""
 
-    def __init__(self, context: Context, syncs: list[StageSync]) -> None:
+    def __init__(self, context: Context, syncs: StageSyncs) -> None:
         self._board = context.board
         self._transfer = context.transfer
         self._syncs = syncs
@@ -41,11 +42,8 @@ class HandOver:
 
     async def seal(self) -> None:
         """After this, the folder holds everything."""
-        if self._board.view.finished:
-            return
-        for _ in range(2):  # the first may only join a seal that began before the last microbatch ended
-            sealing = aio.every(sync.seal() for sync in self._syncs if sync.unsealed)
-            await aio.at_most(self._board.view.limits.offer(self._board.me), sealing)
+        if not self._board.view.finished:
+            await aio.at_most(2 * self._board.view.limits.offer(self._board.me), self._syncs.seal())
 
     def _bytes_moved(self) -> int:
         return self._transfer.bytes_fetched + self._transfer.bytes_served.total()

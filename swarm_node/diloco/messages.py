@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from swarm_node.blobs import Blob, Digest
+from swarm_node.config.schema import DeltaCodec
 from swarm_node.net.rpc import Method
 from swarm_node.net.wire import Count, Message, PeerId, Record
 from swarm_node.roster.heartbeat import MAX_DEPOSITORS
@@ -32,6 +33,10 @@ class Part(Record):
     rounds: int = Field(1, ge=1, lt=1 << 62)
     counted: float = Field(1, gt=0, le=1)
     late: bool = Field(False, description="It was trained on an older commit than the others.")
+    codecs: dict[Digest, DeltaCodec] = Field({}, max_length=MAX_DELTAS, description="Where not the mean's own.")
+
+    def codec_of(self, blob: Blob) -> DeltaCodec | None:
+        return self.codecs.get(blob.digest)
 
     @property
     def weight(self) -> float:
@@ -45,6 +50,7 @@ class Plan(Message):
     stage: Count
     era: Count
     height: Count
+    amendment: Count = 0
     last_slices: list[Digest] = Field(max_length=MAX_GROUP, description="Those of the commit that the mean follows.")
     parts: dict[PeerId, Part] = Field(min_length=1, max_length=MAX_GROUP)
     index: Count

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from swarm_node import aio, timing
 from swarm_node.blobs import Blob
-from swarm_node.diloco.arithmetic import Arithmetic, BadContribution, Leftover, Reader
+from swarm_node.diloco.arithmetic import BadContribution, Leftover, Reader
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.messages import Plan, Reduced
 from swarm_node.net.rpc import CallFailed, Refused
@@ -35,7 +35,6 @@ class Reducer:
     def __init__(self, context: Context, stage: int) -> None:
         self._context = context
         self._stage = stage
-        self._sums = Arithmetic(context.board.run, stage, context.store.blobs)
         self._jobs: dict[tuple[str, int], _Job] = {}
         self._ranges: dict[_Range, asyncio.Task[Reader | None]] = {}
         self._made: dict[Blob, tuple[int, Leftover]] = {}  # with the height that the slice follows
@@ -68,17 +67,25 @@ class Reducer:
         return job.task.result()
 
     def _check(self, plan: Plan) -> None:
-        sums, blobs = self._sums, [blob for part in plan.parts.values() for blob in part.blobs]
-        if not plan.index < plan.count <= len(sums.pieces) or any(blob.size != sums.encoded_size() for blob in blobs):
+        if plan.amendment > self._context.board.amendment:
+            raise Refused("it has not heard of that amendment")
+        sums = self._context.sums(self._stage, plan.amendment)
+        blobs = [(blob, sums.coded(part.codec_of(blob))) for part in plan.parts.values() for blob in part.blobs]
+        if not plan.index < plan.count <= len(sums.pieces) or any(b.size != own.encoded_size() for b, own in blobs):
             raise Refused("no such slice")
-        if len(blobs) * sums.encoded_size(plan.index, plan.count) > 16 * sums.encoded_size() + _SPARE_BYTES:
+        to_read = sum(own.encoded_size(plan.index, plan.count) for _, own in blobs)
+        if to_read > 16 * max(blob.size for blob, _ in blobs) + _SPARE_BYTES:
             raise Refused("the slice is too large")
         if len(self._jobs) >= plan.count + _SPARE_JOBS:
             self._jobs.pop(next(iter(self._jobs))).task.cancel()
 
     def _ranges_of(self, plan: Plan) -> dict[str, list[_Range]]:
-        start, stop = self._sums.byte_range(self._sums.share(plan.index, plan.count))
-        return {author: [(blob, start, stop) for blob in part.blobs] for author, part in plan.parts.items()}
+        sums = self._context.sums(self._stage, plan.amendment)
+        share = sums.share(plan.index, plan.count)
+        return {
+            author: [(blob, *sums.coded(part.codec_of(blob)).byte_range(share)) for blob in part.blobs]
+            for author, part in plan.parts.items()
+        }
 
     def _drop_unneeded_ranges(self) -> None:
         needed = {key for job in self._jobs.values() for keys in self._ranges_of(job.plan).values() for key in keys}
@@ -96,9 +103,10 @@ class Reducer:
         readers = {author: [read for task in tasks if (read := task.result())] for author, tasks in reads.items()}
         if unreadable := {plan.parts[author].holder for author in reads if len(readers[author]) < len(reads[author])}:
             return Reduced(unreadable=sorted(unreadable))
-        share, owed = self._sums.share(plan.index, plan.count), dict(self._owed)
+        sums = self._context.sums(self._stage, plan.amendment)
+        share, owed = sums.share(plan.index, plan.count), dict(self._owed)
         try:
-            blob, flagged, leftover = await asyncio.to_thread(self._sums.reduce, share, plan.parts, readers, owed)
+            blob, flagged, leftover = await asyncio.to_thread(sums.reduce, share, plan.parts, readers, owed)
         except BadContribution as error:
             return Reduced(undecodable=error.peer)
         self._made[blob] = plan.height, leftover

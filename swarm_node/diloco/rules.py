@@ -112,7 +112,11 @@ def is_carried_along(view: View, stage: int, mine: Tip) -> bool:
 def _round_is_full(view: View, first: Tip) -> bool:
     config = view.run.config
     # Waiting for the other stages keeps every stage within one round of a checkpoint.
-    if not any(view.pending.values()) or not view.aligned or first.tokens >= config.training.total_tokens:
+    if not view.aligned:
+        return False
+    if view.amending:  # even an empty round: a run that has finished or diverged would never fill one
+        return True
+    if not any(view.pending.values()) or first.tokens >= config.training.total_tokens:
         return False
     if view.closing:
         return True

@@ -33,6 +33,11 @@ class StageSyncs(list[StageSync]):
     async def run(self) -> None:
         await aio.every([*(sync.run() for sync in self), self._keep_delivering()])
 
+    async def seal(self) -> None:
+        """All the replicas' work. Their microbatches must have ended."""
+        for _ in range(2):  # the first may only join a seal that began before the last microbatch ended
+            await aio.every(sync.seal() for sync in self if sync.unsealed)
+
     async def _keep_delivering(self) -> None:
         """Apart from the stages' own loops, which a download or an outer step can occupy for minutes."""
         while True:

@@ -11,13 +11,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from pydantic import Field
 
 from swarm_node.blobs import sha256
+from swarm_node.config.amendment import Amendment
 from swarm_node.config.run import Run
 from swarm_node.errors import BadData, UserError
 from swarm_node.net.identity import Identity, Signed
 from swarm_node.net.wire import Count, PeerId, Record, pack, unpack
 
 MAX_RUN_BYTES = 64 << 20
-MAX_ORDERS_BYTES = 1 << 20
+MAX_ORDERS_BYTES = MAX_RUN_BYTES  # amendments list the shards that they add
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Charter:
 class Orders(Record):
     """What the organiser has decided since the start. The highest sequence number holds."""
 
-    format: Literal[1]
+    format: Literal[1, 2] = Field(description="2 once it has amendments, which a reader of 1 would drop.")
     run: str
     sequence: Count = 0
     state: Literal["train", "pause", "stop"] = "train"
@@ -55,6 +56,7 @@ class Orders(Record):
     rollback_to: str | None = None
     banned: list[PeerId] = []
     revoked: list[str] = []
+    amendments: list[Amendment] = []
 
 
 class _Invitation(Record):

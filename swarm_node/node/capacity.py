@@ -22,25 +22,35 @@ _CACHE_BYTES = 1 << 30
 class Capacity:
     def __init__(self, run: Run, resources: Resources, devices: list[torch.device], folder: Path) -> None:
         self.devices = devices
-        self.crew = Crew.of(run, resources, devices) if len(devices) > 1 else None
         self.precision = common_precision(run.config.training.precision, devices)
-        self._run = run
         self._resources = resources
-        self._lightest = self._lighter_is_left = False
-        parallel = self.crew.parallel if self.crew else "data"
-        self._planner = MemoryPlanner(run, devices[0].type, self.precision, len(devices), parallel)
+        self._plan_for(run)
         self._memory = _limit(resources.memory, min(map(free_memory, devices)))
         self._ram = _limit(resources.ram, free_memory(torch.device("cpu")))
         self._fastest = functools.cache(functools.partial(self._planner.fastest, memory=self._memory, ram=self._ram))
         ours = sum(path.stat().st_size for path in folder.glob("blobs/*"))
         self._disk = _limit(resources.disk, shutil.disk_usage(folder).free + ours)
         self.cache_bytes = min(_CACHE_BYTES, self._disk // 8)
-        self._too_long: list[Span] = []
         self.pinned = self._pinned_span()
         if self.pinned and (problem := self._problem(self.pinned)):
             raise UserError(f"Blocks {self._blocks(self.pinned)} do not fit: {problem}, or choose fewer --blocks.")
         if not self.pinned and not any(hi > lo for lo, hi in enumerate(self.reach())):
             raise UserError(self._why_nothing_fits())
+
+    def _plan_for(self, run: Run) -> None:
+        devices = self.devices
+        self.crew = Crew.of(run, self._resources, devices) if len(devices) > 1 else None
+        parallel = self.crew.parallel if self.crew else "data"
+        self._run = run
+        self._planner = MemoryPlanner(run, devices[0].type, self.precision, len(devices), parallel)
+        self._lightest = self._lighter_is_left = False
+        self._too_long: list[Span] = []
+
+    def follow(self, run: Run) -> None:
+        """An amendment can change what a microbatch takes."""
+        if run is not self._run:
+            self._plan_for(run)
+            self.pinned = self._pinned_span()
 
     def _blocks(self, span: Span) -> str:
         return f"{self._run.boundaries[span[0]]}:{self._run.boundaries[span[1]]}"

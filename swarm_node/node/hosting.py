@@ -38,6 +38,7 @@ class Hosting:
         span: tuple[int, int],
     ) -> None:
         self.span = span
+        self.amendment = member.board.amendment
         self.worker: Worker | None = None
         self.gauges = Gauges()
         self.reader = Reader(member.board, cache)
@@ -70,8 +71,7 @@ class Hosting:
             engine.check()  # the cause, if it has one, and not what followed from it
             raise
         finally:
-            if self.worker:
-                self.worker.closed = True
+            self.refuse_more()
             engine.close()
             await self._tasks.close()
             for sync in self._syncs:
@@ -142,6 +142,10 @@ class Hosting:
         """Returns once the microbatches under way have ended. A peer that is leaving gets no new ones."""
         while self.worker and self.worker.in_flight:
             await self.worker.freed.wait(timing.CHECK_SECONDS)
+
+    def refuse_more(self) -> None:
+        if self.worker:
+            self.worker.closed = True
 
     def worked(self) -> None:
         for sync in self._syncs:

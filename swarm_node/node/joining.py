@@ -12,7 +12,7 @@ from pydantic import Field
 
 from swarm_node import aio
 from swarm_node.errors import BadData, UserError
-from swarm_node.net.access import MAX_RUN_BYTES, Access, Charter
+from swarm_node.net.access import MAX_RUN_BYTES, Access, Charter, Orders
 from swarm_node.net.address import JoinAddress, check_multiaddrs, claim_port, is_loopback, tcp_endpoint
 from swarm_node.net.identity import Identity, new_key
 from swarm_node.net.libp2p import DaemonOptions, Mode
@@ -115,6 +115,17 @@ def stored_charter(folder: Folder) -> Charter | None:
         return Charter.open(folder.charter.read_bytes())
     except BadData as error:
         raise UserError(f"Cannot read {folder.charter}: {error}. Copy it from any other node of the run.") from error
+
+
+def stored_orders(folder: Folder, charter: Charter) -> Orders:
+    access = Access("")
+    access.adopt(charter)
+    if folder.orders.exists():
+        try:
+            access.obey(folder.orders.read_bytes())
+        except BadData as error:
+            raise UserError(f"{folder.orders} is damaged. Copy it from any peer's folder.") from error
+    return access.orders
 
 
 def ensure_identity(folder: Folder) -> Identity:

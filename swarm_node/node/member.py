@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from swarm_node import aio, release, timing
+from swarm_node.config.run import Run
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.stages import StageSyncs
 from swarm_node.errors import BadData, UserError
@@ -66,7 +67,6 @@ class Member:
     def __init__(self, node: Node, charter: Charter, name: str, seed: bool, store: CommitStore) -> None:
         self.node = node
         self.charter = charter
-        self.run = charter.run
         self.store = store
         self.tasks = aio.Tasks()
         self.rpc = node.network.rpc
@@ -75,7 +75,7 @@ class Member:
         self.warnings: list[str] = []
         node.access.adopt(charter)
         name = name.encode(errors="replace").decode()[:100]
-        self.board = Board(self.run, node.identity.id, name, seed, node.access.orders)
+        self.board = Board(charter.run, node.identity.id, name, seed, node.access.orders)
         self.roster = Roster(self.board, node.network, node.access, self.tasks)
         self.transfer = Transfer(self.rpc, [store.blobs, self.files], lambda peer: peer in self.board.view.beats)
         keep = self.run.config.checkpoints.keep if seed else 0
@@ -86,6 +86,7 @@ class Member:
         self._stats = logging.handlers.RotatingFileHandler(node.folder.stats, maxBytes=_STATS_BYTES, backupCount=1)
         self._stats.handleError = lambda record: None  # type: ignore[method-assign]
         self._saved_orders = b""
+        self._logged_amendments = 0
         self._standstill: tuple[str | None, float, bool] = None, 0, False
         self.rpc.serve(JOIN, self._on_join)
         self.rpc.serve(STATUS, self._on_status)
@@ -123,6 +124,10 @@ class Member:
         await self.presence.adapt()
         self.tasks.spawn(self.presence.run())
         self.tasks.spawn(self.syncs.run())
+
+    @property
+    def run(self) -> Run:
+        return self.board.run
 
     @property
     def address(self) -> JoinAddress:
@@ -163,6 +168,7 @@ class Member:
         process = psutil.Process()
         self.board.local.set_uplink(self.rpc.uplink)
         self._log_standstill()
+        self._log_amendments()
         line = {
             "format": 1,
             "time": time.time(),
@@ -180,6 +186,12 @@ class Member:
         with contextlib.suppress(OSError):
             write_atomically(self.node.folder.status, status.model_dump_json().encode(), durable=False)
         self.sync_orders()
+
+    def _log_amendments(self) -> None:
+        view = self.board.view
+        for number in range(self._logged_amendments + 1, view.amendment + 1):
+            log.info("Amendment %d is in effect: %s.", number, printable(view.orders.amendments[number - 1].describe()))
+            self._logged_amendments = number
 
     def _log_standstill(self) -> None:
         """Once for each cause that lasts."""

@@ -6,15 +6,19 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import filelock
+
 from swarm_node.config.advice import advise
+from swarm_node.config.amendment import versions
 from swarm_node.config.load import differing_keys, load_config
 from swarm_node.config.run import DataSpec, Run
 from swarm_node.config.schema import RunConfig
-from swarm_node.errors import BadData, UserError
-from swarm_node.net.access import Access, Charter, Orders
+from swarm_node.errors import UserError
+from swarm_node.net.access import MAX_ORDERS_BYTES, Charter, Orders
 from swarm_node.net.identity import Identity
 from swarm_node.net.wire import pack
-from swarm_node.node.joining import stored_charter
+from swarm_node.node.joining import stored_charter, stored_orders
+from swarm_node.store.commits import CommitStore
 from swarm_node.store.files import write_atomically
 from swarm_node.store.folder import Folder
 
@@ -29,10 +33,11 @@ def resolve_config(folder: Folder, path: Path | None, overrides: Sequence[str]) 
         raise UserError(f"{folder.path} belongs to a run that was organised elsewhere. Use another --dir.")
     stored = load_config(folder.config)
     config = load_config(path or folder.config, overrides)
-    if keys := differing_keys(stored, config):
+    amended = folder.path.glob("config-[0-9]*.json")
+    if (keys := differing_keys(stored, config)) and config not in map(load_config, amended):
         raise UserError(
             f"{folder.path} holds a run whose config differs in {', '.join(keys)}. "
-            "Leave the config out to resume that run, or use another --dir for a new one."
+            "Leave the config out to resume that run, change it with `swarm-node amend`, or use another --dir."
         )
     return stored
 
@@ -54,13 +59,13 @@ def create_run(config: RunConfig, folder: Folder, identity: Identity, progress: 
         (scratch / name).replace(folder.files / blob.digest)
     shutil.rmtree(scratch)
     data = prepare_data(config, tokenizer, folder.files, progress, lambda: keeps_chats_apart(model.config))
-    charter = Charter.sign(Run(config=_without_paths(_in_tokens(config, data)), model=model, data=data), identity)
+    charter = Charter.sign(Run(config=_without_paths(in_tokens(config, data)), model=model, data=data), identity)
     write_atomically(folder.config, config.model_dump_json(indent=1).encode())
     write_atomically(folder.charter, charter.signed.pack())
     return charter
 
 
-def _in_tokens(config: RunConfig, data: DataSpec) -> RunConfig:
+def in_tokens(config: RunConfig, data: DataSpec) -> RunConfig:
     """Peers know a run's length only as `total_tokens`."""
     if (epochs := config.training.epochs) is None:
         return config
@@ -95,19 +100,26 @@ class Organiser:
                 f"{path} is not the organiser's folder. Give the --dir that the run was started in, "
                 "with the identity.key that it had then."
             )
+        self.lock = filelock.FileLock(path / "orders.lock")
 
     @property
     def orders(self) -> Orders:
-        access = Access(self.identity.id)
-        access.adopt(self.charter)
-        if self.folder.orders.exists():
-            try:
-                access.obey(self.folder.orders.read_bytes())
-            except BadData as error:
-                raise UserError(f"{self.folder.orders} is damaged. Copy it from any peer's folder.") from error
-        return access.orders
+        return stored_orders(self.folder, self.charter)
+
+    @property
+    def runs(self) -> list[Run]:
+        """By amendment."""
+        return versions([self.charter.run], self.orders.amendments)
 
     def order(self, **changes: object) -> None:
-        before = self.orders
-        after = before.model_copy(update={**changes, "run": self.charter.id, "sequence": before.sequence + 1})
-        write_atomically(self.folder.orders, self.identity.sign("orders", pack(after)).pack())
+        with self.lock:
+            before = self.orders
+            after = before.model_copy(update={**changes, "run": self.charter.id, "sequence": before.sequence + 1})
+            if len(signed := self.identity.sign("orders", pack(after)).pack()) > MAX_ORDERS_BYTES:
+                raise UserError("The orders would be too large to pass on. Add less data, or start a new run.")
+            write_atomically(self.folder.orders, signed)
+
+    def store(self) -> CommitStore:
+        store = CommitStore(self.folder.path, len(self.charter.run.model.stages))
+        store.load()
+        return store

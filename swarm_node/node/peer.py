@@ -71,8 +71,8 @@ async def run_peer(
             charter, entries = await find_run(node, settings)
             if (lora := charter.run.config.model.lora) and lora.base == "nf4":
                 require_bitsandbytes()
-            capacity = Capacity(charter.run, resources, devices, folder.path)
             member = await stack.enter_async_context(Member.enter(node, charter, entries, settings.name, seed=False))
+            capacity = Capacity(member.run, resources, devices, folder.path)
             log.info(
                 "Joined %s with %s, in %s.", printable(charter.run.config.name), device_name(*devices), folder.path
             )
@@ -99,7 +99,7 @@ class Peer:
         self._hand_over = HandOver(member.context, member.syncs)
         self._quitting = False
         self._reporter = Reporter(member, self._compute, self._meter, device_name(*capacity.devices))
-        member.rpc.serve(MICROBATCH, self._on_microbatch, Payloads(member.run).request_bytes)
+        self._follow_amendments()
 
     async def run(self, stop: Stop, handing_over: Callable[[int, int], None]) -> None:
         tasks, stop.farewell = self._member.tasks, self._farewell
@@ -119,6 +119,12 @@ class Peer:
             await aio.cancel([hosting])
         finally:
             self._compute.stop()
+
+    def _follow_amendments(self) -> None:
+        self._capacity.follow(self._board.run)
+        # A caller that has not heard of the latest yet is told `busy`, and not cut off.
+        largest = max(Payloads(run).request_bytes for run in self._board.runs)
+        self._member.rpc.serve(MICROBATCH, self._on_microbatch, largest)
 
     async def _on_microbatch(self, caller: Caller, request: Microbatch) -> Outcome:
         worker = self._hosting.worker if self._hosting else None
@@ -149,24 +155,32 @@ class Peer:
 
     async def _see_the_end(self) -> None:
         """Returns once a seed holds the last checkpoint, or none has come for it."""
-        board, served = self._board, self._member.transfer.bytes_served
-        while not board.view.finished:  # from the commits themselves: any peer could say that it is a seed
+        board = self._board
+        while True:
+            if board.view.finished:  # from the commits themselves: any peer could say that it is a seed
+                orders = board.local.orders
+                await self._wait_for_a_seed(orders)
+                if board.local.orders == orders:  # else it may have been extended or resumed
+                    break
             await board.changed.wait(timing.CHECK_SECONDS)
+        self._reporter.finished = self._member.status().model_copy(update={"state": "finished", "reason": None})
+        deadline = aio.now() + _CATCH_UP_SECONDS
+        while aio.now() < deadline and any(self._is_behind(sync) for sync in self._member.syncs):
+            await board.changed.wait(0.2)
+
+    async def _wait_for_a_seed(self, orders: int) -> None:
+        board, served = self._board, self._member.transfer.bytes_served
         activity: object = None
         since = aio.now()
-        while not any(beat.finished for beat in board.view.beats.values() if beat.seed):
+        while board.local.orders == orders and not any(b.finished for b in board.view.beats.values() if b.seed):
             seeds = {peer: (beat.holdings, served[peer]) for peer, beat in board.view.beats.items() if beat.seed}
             if seeds != activity:
                 activity, since = seeds, aio.now()
             limits, whole = board.view.limits, (0, len(board.view.stages))
             if aio.now() - since > limits.absent_seed(whole) + bool(seeds) * limits.progress:
                 log.warning("No seed took the last checkpoint. Keep %s: it holds part.", self._member.node.folder.path)
-                break
+                return
             await board.changed.wait(timing.CHECK_SECONDS)
-        self._reporter.finished = self._member.status().model_copy(update={"state": "finished", "reason": None})
-        deadline = aio.now() + _CATCH_UP_SECONDS
-        while aio.now() < deadline and any(self._is_behind(sync) for sync in self._member.syncs):
-            await board.changed.wait(0.2)
 
     def _is_behind(self, sync: StageSync) -> bool:
         best = self._board.view.best[sync.stage]
@@ -175,8 +189,10 @@ class Peer:
     async def _keep_hosting(self) -> None:
         span = self._capacity.pinned or self._member.node.folder.memo().span
         while True:
+            self._follow_amendments()
             span = await self._placer.choose(span)
             await self._stay_if_quitting()
+            self._follow_amendments()
             self._placer.announce(span)
             with contextlib.suppress(OSError):
                 self._member.node.folder.remember(span=span)
@@ -184,7 +200,9 @@ class Peer:
             log.info("Hosting blocks %d:%d of %d.", bounds[span[0]], bounds[span[1]], bounds[-1])
             self._hosting = Hosting(self._member, self._capacity, self._compute, self._cache, self._meter, span)
             try:
-                span = await aio.first(self._move_when_needed(self._hosting), self._hosting.run())
+                span = await aio.first(
+                    self._move_when_needed(self._hosting), self._reload_when_amended(self._hosting), self._hosting.run()
+                )
             except OutOfMemory:
                 if self._capacity.lighten():
                     log.warning("Out of memory; loading again with a lighter load.")
@@ -203,6 +221,16 @@ class Peer:
         await hosting.drain()
         await self._hand_over.seal()  # the deltas are then offered from wherever we are
         return destination
+
+    async def _reload_when_amended(self, hosting: Hosting) -> placement.Span:
+        """Everything that computes is built from the run, so the span is loaded again from this peer's own disk."""
+        while self._board.amendment == hosting.amendment:
+            await self._board.changed.wait(timing.CHECK_SECONDS)
+        hosting.refuse_more()
+        await hosting.drain()
+        await aio.every([self._member.syncs.seal(), hosting.save_optimizers()])
+        await self._stay_if_quitting()
+        return hosting.span
 
     async def _stay_if_quitting(self) -> None:
         """Taking a span would call the leaving off."""

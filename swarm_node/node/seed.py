@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 
 from swarm_node import aio
+from swarm_node.config.run import Run
 from swarm_node.config.schema import RunConfig
 from swarm_node.file_cache import FileCache
 from swarm_node.node.joining import ensure_identity, listen_addresses, open_node, read_address, stored_charter
@@ -150,7 +151,7 @@ class Seed:
             discarded = self._board.view.tokens - chosen[0].tip.tokens
             for commit in chosen:
                 member.transfer.pin(commit.header.state)
-            for sync, commit in zip(member.syncs, reissue(chosen, orders.era), strict=True):
+            for sync, commit in zip(member.syncs, reissue(chosen, orders.era, len(orders.amendments)), strict=True):
                 await sync.impose(commit)
             self._alarm, self._before_jumps = None, []
             self._validations.clear()
@@ -158,10 +159,17 @@ class Seed:
 
     async def copy_files(self) -> None:
         """A further seed takes a copy of the data, so that the run can outlive the first."""
-        member, data = self._member, self._member.run.data
-        shards = data.in_swarm
+        board = self._board
+        while True:
+            amendment = board.amendment
+            await self._copy_files_of(board.run)
+            while board.amendment == amendment:
+                await board.changed.wait(60)
+
+    async def _copy_files_of(self, run: Run) -> None:
+        member, data = self._member, run.data
         cache = FileCache(self._board, member.transfer, member.files)
-        for blob in (*data.tokenizer.values(), *member.run.model.files.values(), *(shard.blob for shard in shards)):
+        for blob in (*data.tokenizer.values(), *run.model.files.values(), *(shard.blob for shard in data.in_swarm)):
             while not member.files.has(blob):
                 try:
                     await cache.get(blob)

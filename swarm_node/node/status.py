@@ -89,6 +89,7 @@ class Status(BaseModel):
     warnings: list[str] = []
     sources: list[SourceStatus] = []  # of a mixture
     diverged: bool = False
+    amendment: int = 0  # the one in effect
     reconstruction_error: float | None = None
     least_expert_load: float | None = None
     most_expert_load: float | None = None
@@ -136,6 +137,7 @@ def describe(
         state=state,
         reason=view.standstill,
         diverged=view.diverged,
+        amendment=view.amendment,
         tokens=view.tokens,
         total_tokens=total,
         round=view.round,

@@ -100,6 +100,7 @@ class OneDevice:
     def load(self, index: int, files: Mapping[str, Path], initial: bool, optimizer: Path) -> Replica:
         replica = self.replicas[index] = self._replica(index, files, initial)
         replica.stage.recompute, replica.stage.offload = self._job.recompute, self._job.offload
+        replica.legs = self._job.run.legs
         replica.load_optimizer(optimizer)
         return replica
 

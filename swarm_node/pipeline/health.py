@@ -10,7 +10,7 @@ _PROBE_SECONDS = 60
 
 _DIVERGED = (
     f"training has diverged: {DIVERGED_AFTER} microbatches in a row had an absurd loss or none; "
-    "roll back with `swarm-node rollback`, or start a run with a lower training.lr"
+    "go back with a lower rate: swarm-node rollback ROUND --set training.lr=RATE"
 )
 _STARVED = "no seed or peer has the training data; start a seed"
 _NO_ROUTE = "microbatches find no way through the later blocks; run `swarm-node doctor` on their hosts"

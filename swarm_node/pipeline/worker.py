@@ -60,6 +60,7 @@ class Worker:
         self._meter = meter
         self._host = host
         self._run = board.run
+        self._amendment = board.amendment
         self._router = Router(self._run.config.training.microbatches_per_step)
         self._loop = asyncio.get_running_loop()
         self._lo, self._hi = job.span
@@ -84,12 +85,14 @@ class Worker:
         return layer_drop.next_stage(self._run, self._hi, [*skip, *self._board.view.gaps])
 
     def _can_serve(self, request: Microbatch) -> bool:
-        if self.closed or not self._lo <= request.stage < self._hi:
+        if self.closed or request.anchor.amendment != self._amendment or not self._lo <= request.stage < self._hi:
             return False
         held = [self._board.local.holdings.get(stage) for stage in range(request.stage, self._hi)]
         return all(h is not None and h.ready and h.tip.anchor.is_near(request.anchor) for h in held)
 
     async def serve(self, caller: Caller, request: Microbatch) -> Outcome:
+        if request.anchor.amendment != self._amendment:  # its payload may have another shape and codec
+            return BUSY
         arrived = aio.now()
         request = await self._axes.restore(self._codecs.activations, request, caller.peer, request.seconds_left)
         if request.stage == 0 or self.in_flight >= self.capacity:

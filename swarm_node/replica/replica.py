@@ -11,7 +11,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from swarm_node.config.schedule import learning_rate
+from swarm_node.config.schedule import Leg, learning_rate, leg_at
 from swarm_node.config.schema import Precision, TrainingConfig
 from swarm_node.model.gradients import sum_gradients_in
 from swarm_node.model.memory import PIECE
@@ -49,6 +49,7 @@ class Replica:
         self.tokens = 0
         self.counted = 0
         self.steps = 0
+        self.legs: list[Leg] = []
         self._config = config
         self._precision = precision
         self._shapes = [parameter.shape for parameter in stage.trainable]
@@ -139,7 +140,7 @@ class Replica:
                 return Step.SKIPPED
             self._experience += 1
             self._stale = bool(self._versions)  # should the device run out of memory half-way
-            self._update(learning_rate(config, swarm_tokens) * self._caution(swarm_tokens), free, ahead)
+            self._update(learning_rate(config, swarm_tokens, self.legs) * self._caution(swarm_tokens), free, ahead)
         finally:
             self.drop_gradients()
         self._current, self._stale = free, False
@@ -157,7 +158,7 @@ class Replica:
             self._publish(version)
 
     def _caution(self, swarm_tokens: int) -> float:
-        warming_up = swarm_tokens <= self._config.warmup_fraction * self._config.total_tokens
+        warming_up = swarm_tokens <= leg_at(self._config, 0, self.legs).climbed
         return 1 if warming_up else min(1, self._experience / _FRESH_STEPS)
 
     def _complete_gradients(self) -> Tensor:

@@ -1,6 +1,7 @@
 """The heartbeats that a node knows, its own among them. No I/O: the roster fills it, or a simulation does."""
 
 from swarm_node.aio import Signal, now
+from swarm_node.config.amendment import versions
 from swarm_node.config.run import Run
 from swarm_node.net.access import Orders
 from swarm_node.roster.heartbeat import Heartbeat
@@ -10,7 +11,7 @@ from swarm_node.roster.view import View
 
 class Board:
     def __init__(self, run: Run, me: str, name: str, seed: bool, orders: Orders) -> None:
-        self.run = run
+        self.runs = versions([run], orders.amendments)  # by amendment
         self.me = me
         self.local = LocalState(name, seed, self._on_local_change)
         self.changed = Signal()
@@ -20,6 +21,15 @@ class Board:
         self._beats: dict[str, Heartbeat] = {}
         self._unfetchable: dict[str, float] = {}
         self._view: View | None = None
+
+    @property
+    def run(self) -> Run:
+        """As last amended. Nobody who knows of an amendment trains under an earlier one."""
+        return self.runs[-1]
+
+    @property
+    def amendment(self) -> int:
+        return len(self.runs) - 1
 
     @property
     def view(self) -> View:
@@ -53,7 +63,7 @@ class Board:
             self._touch()
 
     def follow(self, orders: Orders) -> None:
-        self._orders = orders
+        self.runs, self._orders = versions(self.runs, orders.amendments), orders
         self.local.obey(orders.sequence)
 
     def pass_over(self, hash_: str) -> None:

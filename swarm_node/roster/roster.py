@@ -29,6 +29,7 @@ _EXCHANGES_A_SECOND = 16  # in a large swarm the interval grows instead of the t
 _PROMPT_NEWS_MEMBERS = 16
 _FORGET_SECONDS = 600
 _CONTACTS_TOLD = 128
+_ORDERS_AT_ONCE = 4
 
 
 class Contacts(Message):
@@ -37,7 +38,7 @@ class Contacts(Message):
 
 BEAT = Method("beat", Heartbeat, Heartbeat)
 CONTACTS = Method("contacts", Message, Contacts, rate=2)
-ORDERS = Method("orders", Message, Message, rate=2)
+ORDERS = Method("orders", Message, Message, rate=2, bulk=True)
 
 
 @dataclass
@@ -63,6 +64,7 @@ class Roster:
         self._access = access
         self._tasks = tasks
         self._members: dict[str, _Member] = {}
+        self._asked_for_orders: dict[str, asyncio.Task[None]] = {}
         self._rpc.serve(BEAT, self._on_beat)
         self._rpc.serve(CONTACTS, self._on_contacts)
         self._rpc.serve(ORDERS, self._on_orders)
@@ -96,9 +98,11 @@ class Roster:
         return {peer: self._network.book[peer] for peer in known[:32]}
 
     async def introduced(self) -> None:
-        """Returns once everyone whom we know of, or hear of from them, has been tried."""
+        """Returns once everyone whom we know of, or hear of from them, has been tried, and their orders too."""
         while untried := [member for member in self._members.values() if not member.tried.is_set()]:
             await untried[0].tried.wait()
+        if asking := self._asked_for_orders.values():
+            await asyncio.wait(asking)
 
     @property
     def _interval(self) -> float:
@@ -194,8 +198,14 @@ class Roster:
         self.refusal = None
         known = self.board.view.beats.get(peer)
         if beat.orders > self._access.orders.sequence and (known is None or known.sequence != beat.sequence):
-            self._tasks.spawn(self._fetch_orders(peer))
+            self._ask_for_orders(peer)
         self.board.hear(peer, beat)
+
+    def _ask_for_orders(self, peer: str) -> None:
+        """Orders can be megabytes, so only a few are asked at a time."""
+        if peer not in self._asked_for_orders and len(self._asked_for_orders) < _ORDERS_AT_ONCE:
+            task = self._asked_for_orders[peer] = self._tasks.spawn(self._fetch_orders(peer))
+            task.add_done_callback(lambda _: self._asked_for_orders.pop(peer))
 
     async def _fetch_orders(self, peer: str) -> None:
         with contextlib.suppress(CallFailed, BadData):

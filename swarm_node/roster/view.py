@@ -26,14 +26,15 @@ class View:
 
     @cached_property
     def holdings(self) -> list[dict[str, Holding]]:
-        """By stage. Only commits that can be fetched compete, and only the organiser starts an era."""
+        """By stage. Only commits that can be fetched compete, and only the organiser starts an era or amends."""
         found: list[dict[str, Holding]] = [{} for _ in self.stages]
         for peer, beat in self.beats.items():
             for stage, holding in beat.holdings.items():
                 tip = holding.tip
                 # By round 2 every stage has been trained, so initial weights would be a silent fresh start.
                 outgrown = tip.height == 0 and tip.era == 0 and self.highest_round > 1
-                if tip.era <= self.orders.era and tip.hash not in self._unfetchable and not outgrown:
+                is_ordered = tip.era <= self.orders.era and tip.anchor.amendment <= len(self.orders.amendments)
+                if is_ordered and tip.hash not in self._unfetchable and not outgrown:
                     found[stage][peer] = holding
         return found
 
@@ -119,6 +120,16 @@ class View:
         """Whether training has stopped, so that the open round may be the last."""
         return self.orders.state != "train" or self.tokens >= self.run.config.training.total_tokens
 
+    @property
+    def amendment(self) -> int:
+        """The one in effect."""
+        return self.best[0].anchor.amendment if self.best[0] else 0
+
+    @property
+    def amending(self) -> bool:
+        """Whether training waits for the commit that brings the latest amendment into effect."""
+        return self.amendment < len(self.orders.amendments) and self.orders.state != "stop"
+
     @cached_property
     def tokens(self) -> int:
         committed = self.best[0].tokens if self.best[0] else 0
@@ -169,7 +180,7 @@ class View:
         unmerged = any(held.tokens or held.deposits for held in self.working(0).values() if held.ready)
         idle = not (unmerged or any(self.pending.values()) or any(beat.feeding for beat in self.beats.values()))
         stopped = self.orders.state == "stop" and idle
-        if not (first and self.aligned and first.era == self.orders.era):
+        if not (first and self.aligned and first.era == self.orders.era) or self.amending:
             return False
         return stopped or first.tokens >= self.run.config.training.total_tokens
 
@@ -199,6 +210,8 @@ class View:
                 return f"blocks {lo}:{hi} have no working host: {beat.name or short(peer)} {cause}"
             if first is None or not self.servers(stage, first.anchor):
                 return f"blocks {lo}:{hi} are loading"
+        if self.amending:
+            return f"amendment {len(self.orders.amendments)} takes effect once this round is averaged"
         ready = {peer for stage in self.stages for peer in self.replicas(stage)}
         wanted = self.run.config.training.min_peers
         if len(ready) < wanted and self.tokens == 0:

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from swarm_node.blobs import Blob, Digest, sha256
 from swarm_node.errors import BadData
 
-FORMAT = 2  # 1 has no `serials` or `shares`, and calls `swarm_tokens` "weight"
+FORMAT = 2  # 1 has no `serials`, `shares` or amendments, and calls `swarm_tokens` "weight"
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 _Peer = Annotated[str, Field(max_length=64)]
@@ -32,6 +32,7 @@ class Anchor(_Part):
     hash: Digest
     parent: Digest | None
     tokens: _Count
+    amendment: _Count = Field(0, description="Every stage's next round is trained and averaged under it.")
 
     def is_near(self, other: "Anchor") -> bool:
         """The same, its parent, its child or its sibling: not the far side of a partition, and not long ago."""
@@ -104,6 +105,8 @@ class Header(_Part):
     positions: dict[_Count, _Count] = Field(description="Rows read from each shard.")
     serials: dict[_Peer, _Count] = Field({}, description="Each peer's last delta that was merged or refused.")
     shares: dict[_Peer, Share] = {}
+    amendment: _Count = Field(0, description="The one that it was made under: that of its parent's anchor.")
+    anchor_amendment: _Count = Field(0, description="In the first stage, the one that it brings into effect.")
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,11 @@ class Commit:
     def tip(self) -> Tip:
         header = self.header
         anchor = header.anchor or Anchor(
-            round=header.height, hash=self.hash, parent=header.anchor_parent, tokens=header.tokens
+            round=header.height,
+            hash=self.hash,
+            parent=header.anchor_parent,
+            tokens=header.tokens,
+            amendment=header.anchor_amendment,
         )
         return Tip(
             hash=self.hash,
@@ -184,6 +191,7 @@ def child(
     flagged: list[str],
     positions: dict[int, int],
     serials: dict[str, int],
+    latest_amendment: int = 0,
 ) -> Commit:
     before = parent.header
     tokens = before.tokens + sum(part.tokens for part in contributions.values())
@@ -211,14 +219,17 @@ def child(
         positions=before.positions | furthest,
         serials=before.serials | serials,
         shares=shares,
+        amendment=parent.tip.anchor.amendment,
+        anchor_amendment=0 if anchor else latest_amendment,
     )
     return Commit.of(header)
 
 
-def reissue(checkpoint: list[Commit], era: int) -> list[Commit]:
+def reissue(checkpoint: list[Commit], era: int, latest_amendment: int = 0) -> list[Commit]:
     """A kept checkpoint as the start of a new era, which outranks everything that was trained after it."""
     fresh: dict[str, object] = {"format": FORMAT, "era": era, "parent": None}
     fresh |= {"slices": [], "contributions": {}, "flagged": []}
-    first = Commit.of(checkpoint[0].header.model_copy(update=fresh | {"anchor_parent": sha256(b"%d" % era).hex()}))
+    own_anchor = {"anchor_parent": sha256(b"%d" % era).hex(), "anchor_amendment": latest_amendment}
+    first = Commit.of(checkpoint[0].header.model_copy(update=fresh | own_anchor))
     anchored = fresh | {"anchor": first.tip.anchor, "swarm_tokens": first.header.tokens}
     return [first, *(Commit.of(commit.header.model_copy(update=anchored)) for commit in checkpoint[1:])]

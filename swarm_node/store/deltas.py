@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from swarm_node.blobs import Blob, sha256
+from swarm_node.config.schema import DeltaCodec
 from swarm_node.store.commit import Commit, Name
 from swarm_node.store.files import write_atomically
 
@@ -42,6 +43,7 @@ class Delta(BaseModel):
     counted: float = Field(1, gt=0, le=1, description="The share of the tokens that counted towards the loss.")
     positions: dict[_Count, _Count] = Field({}, max_length=1 << 14)
     blob: Blob
+    codec: DeltaCodec = Field(description="An amendment may change the run's before this is merged.")
 
     def is_spent(self, commit: Commit) -> bool:
         """Whether no descendant of the commit can merge it."""

@@ -44,6 +44,9 @@ class Folder:
         self.files = path / "files"
         self._memo = path / "node.json"
 
+    def config_after(self, amendments: int) -> Path:
+        return self.path / f"config-{amendments}.json" if amendments else self.config
+
     def optimizer(self, stage: int) -> Path:
         return self.path / f"optimizer-{stage}.safetensors"
 

@@ -11,14 +11,16 @@ from typing import Literal
 import numpy as np
 
 from swarm_node import aio
+from swarm_node.config.amendment import versions
 from swarm_node.config.run import Run
 from swarm_node.errors import BadData, UserError
+from swarm_node.net.access import MAX_ORDERS_BYTES, Charter, Orders
 from swarm_node.net.rpc import CallFailed
 from swarm_node.net.wire import Message
-from swarm_node.node.joining import Node, read_address, stored_charter, visit
+from swarm_node.node.joining import Node, read_address, stored_charter, stored_orders, visit
 from swarm_node.node.member import KEPT, MAX_REPORT_BYTES, KeptRequest
 from swarm_node.node.visitor import VISIT_SECONDS, ask_status
-from swarm_node.roster.roster import CONTACTS
+from swarm_node.roster.roster import CONTACTS, ORDERS
 from swarm_node.store.blob_store import BlobStore
 from swarm_node.store.commit import Commit
 from swarm_node.store.commits import CommitStore, by_round, checkpoints_among
@@ -79,8 +81,22 @@ async def export_from_swarm(
                         raise UserError(f"Cannot export: {error} Check that a seed is running.") from error
                     await asyncio.sleep(1)
             weights = [_weights(charter.run, blobs, commit) for commit in found[0]]
-            await aio.in_daemon_thread(lambda: _write(charter.run, found[0], weights, blobs, names, out, dtype, merge))
+            if found[0][0].header.amendment:
+                await _fetch_orders(node, entry, charter)
+            run = _run_of(found[0], charter, node.access.orders)
+            await aio.in_daemon_thread(lambda: _write(run, found[0], weights, blobs, names, out, dtype, merge))
             return found[0][0]
+
+
+async def _fetch_orders(node: Node, entry: str, charter: Charter) -> None:
+    node.access.adopt(charter)
+    with contextlib.suppress(CallFailed, BadData):
+        node.access.obey((await node.network.rpc.call(entry, ORDERS, Message(), 15, MAX_ORDERS_BYTES)).payload)
+
+
+def _run_of(checkpoint: list[Commit], charter: Charter, orders: Orders) -> Run:
+    """With the length and the rate that the checkpoint was made under, for its model card."""
+    return versions([charter.run], orders.amendments[: checkpoint[0].header.amendment])[-1]
 
 
 async def _survey(node: Node, entry: str, round: int | None) -> dict[str, list[Commit]]:
@@ -133,6 +149,7 @@ def export_from_folder(
                 break
             for number in sorted(damaged):
                 log.warning("Round %d is damaged on disk, so an earlier checkpoint is exported.", number)
+            run = _run_of(checkpoint, charter, stored_orders(folder, charter))
             _write(run, checkpoint, weights, files, names, out, dtype, merge)
             return checkpoint[0]
         else:

@@ -154,15 +154,16 @@ def _summarise(folder: Folder, seed: _Child, workers: list[_Child], device: str 
     # Only now, so that this process takes no core from the swarm's start.
     import numpy as np
 
+    from swarm_node.config.amendment import versions
     from swarm_node.data.shards import open_shard
-    from swarm_node.node.joining import stored_charter
+    from swarm_node.node.joining import stored_charter, stored_orders
     from swarm_node.tools.checkpoint import export_from_folder
     from swarm_node.tools.evaluate import evaluate_rows
 
     last = export_from_folder(folder.path, folder.path / "model", merge=True)
     charter = stored_charter(folder)
     assert charter
-    run, total, count = charter.run, 0.0, 0
+    run, total, count = versions([charter.run], stored_orders(folder, charter).amendments)[-1], 0.0, 0
     for shard in run.data.validation:
         rows = open_shard(folder.files / shard.blob.digest, run).astype(np.int64)
         total, count = total + len(rows) * evaluate_rows(folder.path / "model", rows, device), count + len(rows)

@@ -1,13 +1,14 @@
 """What quantisation takes from a slice's mean belongs to its pieces and to its era."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from swarm_node.codecs import deltas
+from swarm_node.diloco.context import Context
 from swarm_node.diloco.messages import Part, Plan
 from swarm_node.diloco.reducer import Reducer
+from swarm_node.net.access import Orders
+from swarm_node.roster.board import Board
 from swarm_node.store.commits import CommitStore
 from swarm_node.store.state import PIECE
 from tests.simulation.toys import toy_run
@@ -23,8 +24,8 @@ def decoded(store, blob):
 @pytest.mark.parametrize(("era", "count"), [(0, 1), (0, 2), (0, 4), (1, 1)])
 async def test_it_outlives_a_change_of_range_and_not_a_rollback(tmp_path, era, count):
     store, rng = CommitStore(tmp_path, 1), np.random.default_rng(0)
-    board = SimpleNamespace(run=toy_run(1, PIECES * PIECE, codec="uint4"), me="me")
-    reducer = Reducer(SimpleNamespace(board=board, store=store), 0)
+    board = Board(toy_run(1, PIECES * PIECE, codec="uint4"), "me", "", False, Orders(format=1, run=""))
+    reducer = Reducer(Context(board, None, store, None), 0)
 
     def delta(scale):
         return store.blobs.write(deltas.encode("uint4", rng.normal(0, scale, PIECE)) for _ in range(PIECES))

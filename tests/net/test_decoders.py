@@ -32,7 +32,9 @@ BLOB = Blob(digest=DIGEST, size=5)
 HOSTS = ["/ip4/127.0.0.1/tcp/1"]
 PARTS = {"p": Contribution(offer=DIGEST, tokens=1)}
 COMMIT = child(genesis(1, BLOB), ORIGIN, BLOB, [Slice(blob=BLOB, owner="p")], PARTS, ["q"], {0: 1}, {"p": 1})
-DELTA = Delta(stage=0, author="p", serial=1, era=0, height=1, rounds=1, tokens=1, positions={0: 1}, blob=BLOB)
+DELTA = Delta(
+    stage=0, author="p", serial=1, era=0, height=1, rounds=1, tokens=1, positions={0: 1}, blob=BLOB, codec="fp32"
+)
 PART = messages.Part(holder="p", blobs=[BLOB], tokens=1)
 RECORDS = [
     wire.Envelope(version=1, run="r", method="m", credential=b"c", body={"a": 1}),

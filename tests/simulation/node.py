@@ -27,7 +27,7 @@ class Node:
 
     def __init__(self, world, name, span):
         self.world, self.name, self.span = world, name, span
-        self.disk_full, self.hosting = False, None
+        self.disk_full, self.hosting, self.amendment = False, None, None
         self.link = world.new_link(span)
         self.service, self.busy_until = world.service, 0
         self.heard, self.handlers, self.calling, self.replicas, self.tasks = {}, {}, {}, {}, {}
@@ -35,7 +35,8 @@ class Node:
         self.store.load()
         self.store.repair()
         self._watch_the_disk()
-        self.board = Board(world.run, name, name, span is None, world.orders)
+        self.board = Board(world.run, name, name, span is None, world.issued[0])
+        self.board.follow(world.orders_of(name))
         self.board.local.listen_at([], relay=False)
         self.transfer = Transfer(self, [self.store.blobs], lambda peer: peer in self.heard)
         context = Context(self.board, self, self.store, self.transfer)
@@ -119,10 +120,14 @@ class Node:
             self.spawn(go())
 
     async def _host(self):
+        while True:
+            await self._host_until_amended()
+
+    async def _host_until_amended(self):
         world, local, span = self.world, self.board.local, self.span
         local.host(span, [])
         syncs, health = self.syncs[span[0] : span[1]], FeedHealth(2, aio.now())
-        self.entered = Counter()
+        self.entered, self.amendment = Counter(), self.board.amendment
         try:
             for sync in syncs:
                 replica = self.replicas[sync.stage] = world.new_replica(self, sync.stage)
@@ -132,7 +137,7 @@ class Node:
                         break
                     await asyncio.sleep(1)
                 sync.attach(replica, dict, partial(self.entered.__getitem__, sync.stage))
-            while True:
+            while self.amendment == self.board.amendment or local.leaving:
                 if local.service != self.service:
                     local.set_speed(0, self.service)
                     local.set_report(Report(tokens_per_second=world.rate_of(self) * (span[0] == 0)), {})
@@ -143,6 +148,9 @@ class Node:
                     local.set_feeding(False)
                 else:
                     await self._compute(span, health)
+            await self.syncs.seal()
+            while local.leaving:
+                await asyncio.sleep(1)
         finally:
             local.set_blocked("")
             local.set_feeding(False)
@@ -186,6 +194,8 @@ class Node:
                 node = following
             serving = node.syncs[stage].serving
             if serving is None or not serving.tip.anchor.is_near(anchor):
+                return False
+            if not node.amendment == node.board.amendment == anchor.amendment:
                 return False
             route.append((node, stage))
         microbatch = next(world.microbatches)
@@ -247,6 +257,8 @@ class Node:
     def hear(self, peer, beat):
         self.heard[peer] = aio.now()
         self.board.hear(peer, beat)
+        if beat.orders > self.board.local.orders:
+            self.board.follow(self.world.issued[beat.orders])
 
     def lose(self, peer):
         del self.heard[peer]

@@ -37,17 +37,13 @@ class CheckedWorld(World):
 
     def start(self, name, span):
         node = super().start(name, span)
-        write = node.store.blobs.write
-        offer_size = Arithmetic(self.run, 0, None).encoded_size()
+        write = node.store.deltas.write
 
-        def recording(parts):
-            parts = list(parts)
-            blob = write(parts)
-            if blob.size == offer_size:
-                self.offers[blob.digest] = b"".join(parts)
-            return blob
+        def recording(delta, durable):
+            self.offers[delta.blob.digest] = delta.codec, node.store.blobs.path(delta.blob).read_bytes()
+            write(delta, durable)
 
-        node.store.blobs.write = recording
+        node.store.deltas.write = recording
         return node
 
     def witness(self, node, commit):
@@ -57,6 +53,8 @@ class CheckedWorld(World):
             return
         super().witness(node, commit)
         assert not header.flagged, "an honest peer was flagged"
+        if parent := self.commits.get(header.parent):
+            assert header.amendment == parent.tip.anchor.amendment, "a commit names the wrong amendment"
         if header.height == 0 and header.era == 0:
             assert node.board.view.highest_round == 0, "a stage was initialised past round 0"
         if header.height == 1 and header.era == 0:
@@ -67,9 +65,9 @@ class CheckedWorld(World):
             yield commit
             commit = self.commits.get(commit.header.parent)
 
-    def microbatches_in(self, offer):
+    def microbatches_in(self, codec, offer):
         """A replica that was moved by half a commit, or by one twice, is no whole number of microbatches away."""
-        sums, codec, parts = Arithmetic(self.run, 0, None), self.run.config.compression.deltas, []
+        sums, parts = Arithmetic(self.run, 0, None, codec), []
         for index, piece in enumerate(sums.pieces):
             start, stop = sums.byte_range(range(index, index + 1))
             parts.append(deltas.decode(codec, offer[start:stop], piece.stop - piece.start))
@@ -82,7 +80,7 @@ class CheckedWorld(World):
         seen = []
         for commit in self.lineage(tip):
             for part in commit.header.contributions.values():
-                work = [k for digest in (*part.earlier, part.offer) for k in self.microbatches_in(self.offers[digest])]
+                work = [k for digest in (*part.earlier, part.offer) for k in self.microbatches_in(*self.offers[digest])]
                 assert len(work) * MICROBATCH == part.tokens, "tokens and work differ"
                 seen += work
         assert len(seen) == len(set(seen)), "a microbatch was counted twice"

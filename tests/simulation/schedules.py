@@ -5,6 +5,7 @@ import contextvars
 import random
 
 from swarm_node import aio
+from swarm_node.config.amendment import versions
 from tests.simulation.loop import simulate
 from tests.simulation.promises import CheckedWorld
 from tests.simulation.toys import toy_run
@@ -140,6 +141,21 @@ class Faults:
         self.world.order(state="pause")
         return lambda: self.world.order(state="train")
 
+    def amend(self):
+        """One node hears of it, whichever side of a partition that is on."""
+        world, rng = self.world, self.random
+        if not (running := [node for node in world.nodes.values() if not world.loop.is_frozen(node)]):
+            return
+        total = versions([world.run], world.orders.amendments)[-1].config.training.total_tokens
+        choices = {
+            "training.total_tokens": total + rng.choice([10, 40]),
+            "diloco.tokens_per_round": rng.choice([10, 20, 40]),
+            "diloco.outer_lr": rng.uniform(0.3, 1),
+            "diloco.outer_momentum": rng.uniform(0, 0.9),
+            "compression.deltas": rng.choice(["fp32", "fp16", "uint16"]),
+        }
+        world.amend(rng.choice(running), {key: value for key, value in choices.items() if rng.random() < 0.6})
+
     def strike(self, gently):
         """A gentle fault is one that an honest peer cannot help, and that must cost no work."""
         kinds = [self.say_goodbye, self.say_goodbye, self.thin_uplink, self.crawl, self.break_a_pair, self.pause]
@@ -162,7 +178,7 @@ async def recover(world):
     return "missing" if world.missing_stages() else "finished"
 
 
-async def suffer(world, faults, gently):
+async def suffer(world, faults, gently, amending=False):
     rng, source, mending = world.random, Faults(world), []
     for _ in range(faults or rng.randint(1, 3)):
         await after_steps(world, rng.randrange(30 * len(world.nodes) + 1), 4)
@@ -170,21 +186,26 @@ async def suffer(world, faults, gently):
             seconds = rng.choice([0.1, 1, 1, 3, 3, 11, 11, 22, 45]) * rng.uniform(1, 1.2)
             world.loop.call_later(seconds, undo, context=contextvars.Context())
             mending.append(aio.now() + seconds)
+        if amending:
+            await after_steps(world, rng.randrange(20 * len(world.nodes) + 1), 3)
+            source.amend()
     await asyncio.sleep(max(mending, default=0) - aio.now() + 0.01)
     await world.until(lambda: all(goodbye.done() for goodbye in source.goodbyes), RECOVERY_SECONDS)
     await asyncio.sleep(0.01)
 
 
-async def chaos(world, faults=None):
+async def chaos(world, faults=None, amending=False):
     world.bad_luck = world.random.choice([0, 0, 0.03, 0.15])
-    await suffer(world, faults, gently=False)
+    await suffer(world, faults, gently=False, amending=amending)
+    if amending:
+        world.order()  # as the organiser's seed would, if all who had heard are gone
     return await recover(world)
 
 
-async def hardship(world, faults=None):
+async def hardship(world, faults=None, amending=False):
     """Slow, badly connected and departing peers. The organiser then stops the run, and nothing may be lost."""
     await world.until(lambda: world.trained[0], 60)
-    await suffer(world, faults, gently=True)
+    await suffer(world, faults, gently=True, amending=amending)
     world.order(state="stop")
     outcome = await recover(world)
     world.check_nothing_lost()

@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 
 from swarm_node import aio
+from swarm_node.config.amendment import Amendment
 from swarm_node.net.access import Orders
 from swarm_node.timing import SILENCE_SECONDS
 from tests.simulation.links import Link
@@ -26,6 +27,8 @@ class World:
         self.nodes, self.errors, self.commits = {}, [], {}
         self.boots, self.microbatches = itertools.count(), itertools.count()
         self.orders = Orders(format=1, run="")
+        self.issued = [self.orders]  # by sequence number
+        self.known_to_all, self.saved_orders = 0, {}
         self.trained = Counter()  # tokens, by stage
         self.cut_off = set()
         self.broken_pairs = set()  # they hear each other's heartbeats, and every other call between them fails
@@ -55,10 +58,20 @@ class World:
     def discarded(self):
         return self._discarded_by_the_gone + sum(node.discarded for node in self.nodes.values())
 
-    def order(self, **changes):
+    def order(self, only_to=None, **changes):
+        """Orders that are given `only_to` one node spread with the heartbeats."""
         self.orders = self.orders.model_copy(update={**changes, "sequence": self.orders.sequence + 1})
-        for node in self.nodes.values():
+        self.issued.append(self.orders)
+        self.known_to_all = self.known_to_all if only_to else self.orders.sequence
+        for node in [only_to] if only_to else self.nodes.values():
             node.board.follow(self.orders)
+
+    def amend(self, only_to, settings, **changes):
+        self.order(only_to, amendments=[*self.orders.amendments, Amendment(settings=settings)], **changes)
+
+    def orders_of(self, name):
+        """At its start."""
+        return self.issued[max(self.known_to_all, self.saved_orders.get(name, 0))]
 
     def initial_weights(self, stage):
         """They differ a little between peers, as they do between processors."""
@@ -90,6 +103,8 @@ class World:
     def kill(self, name, wipe=False):
         node = self.nodes.pop(name)
         self._discarded_by_the_gone += node.discarded + max(sync.unsealed for sync in node.syncs)
+        if (orders := node.board.local.orders) > self.known_to_all:  # it may die before it has saved the latest
+            self.saved_orders[name] = 0 if wipe else orders - (self.random.random() < 0.2)
         self.loop.thaw(node)
         for task in node.tasks:
             task.cancel()

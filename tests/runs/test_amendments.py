@@ -1,0 +1,67 @@
+"""One run, steered through its whole life under one address."""
+
+import json
+import signal
+
+import pytest
+
+from swarm_node.node.joining import stored_charter
+from swarm_node.store.folder import Folder
+from tests.swarm import accepted
+
+
+def write_documents(path, word):
+    path.write_text("".join(json.dumps({"text": f"{word} number {n}, {word} again."}) + "\n" for n in range(600)))
+    return path
+
+
+@pytest.mark.timeout(900)
+def test_a_run_diverges_is_rolled_back_gets_new_data_finishes_and_is_extended(swarm, tmp_path):
+    old, new = write_documents(tmp_path / "old.jsonl", "apples"), write_documents(tmp_path / "new.jsonl", "QUINCE")
+    seed = swarm.seed({"data.files": f"[{old}]", "checkpoints.milestone_rounds": 2, "diloco.tokens_per_round": 1280})
+    pipeline, away = [swarm.peer("0:1"), swarm.peer("1:2")], swarm.peer("0:2")
+    swarm.contributing(away, *pipeline)
+    away.send(signal.SIGTERM)
+    assert away.wait() == 0
+    swarm.status(lambda status: away.id not in accepted(status), "departure")
+    good = (swarm.rounds(2)["round"] + 1) // 2 * 2
+    start = swarm.status(lambda status: good in status["checkpoints"], "milestone")
+
+    swarm.order("amend", "--set", "training.lr=1e6")
+    swarm.status(lambda status: status["diverged"], "divergence")
+    changes = ["training.lr=5e-4", "training.microbatch_size=4", "compression.activations=fp16"]
+    changes += ["compression.deltas=uint16", "diloco.outer_lr=0.6"]
+    assert "jumps from 1e+06 to 0.0005" in swarm.order("rollback", good, *(f"--set={change}" for change in changes))
+    swarm.status(lambda status: status["amendment"] == 2 and status["state"] == "training", "recovery")
+    assert swarm.rounds(2)["loss"] < 5.5
+
+    swarm.order("pause")
+    total = swarm.status(lambda status: "paused" in (status["reason"] or ""), "pause")["tokens"] + 8000
+    shards = len(stored_charter(Folder(seed.folder)).run.data.train)
+    swarm.order("amend", f"--set=data.files=[{old},{new}]", f"--set=training.total_tokens={total}")
+    swarm.order("resume")
+    assert [peer.wait() for peer in pipeline] == [0, 0]
+    first_end = swarm.status(lambda status: status["state"] == "finished", "finish")
+    assert first_end["tokens"] >= first_end["total_tokens"] == total
+    assert max(seed.store().best(0).header.positions) >= shards, "the new source was not read"
+
+    seed.kill()
+    assert "goes on from 2.5e-05" in swarm.order("amend", f"--set=training.total_tokens={total + 8000}")
+    seed.start()
+    away.start()
+    assert away.wait() == 0
+    end = swarm.status(lambda status: status["state"] == "finished", "second finish")
+    assert (end["join"], end["run"], end["amendment"]) == (start["join"], start["run"], 4)
+    assert end["tokens"] >= end["total_tokens"] == total + 8000
+
+    checkpoint = seed.store().checkpoints()[0]
+    for stage, commit in enumerate(checkpoint):
+        assert away.store().best(stage).hash == commit.hash and commit.header.amendment == 4
+        assert away.store().blobs.is_intact(commit.header.state)
+    credit = {one["name"]: one["tokens"] for one in end["contributors"]}
+    assert credit["peer-0"] + checkpoint[0].header.credits[away.id] == end["tokens"]
+    assert credit["peer-1"] + credit["peer-2"] == pytest.approx(end["tokens"], abs=8 * 64)  # those in flight at an end
+
+    for name, place in {"folder": ("--dir", seed.folder), "swarm": ("--join", swarm.join)}.items():
+        assert swarm.command("export", *place, "--out", tmp_path / name).exit_code == 0
+        assert f"{end['tokens']:,} of {total + 8000:,}" in (tmp_path / name / "README.md").read_text()
