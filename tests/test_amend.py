@@ -23,8 +23,7 @@ TOTAL = 1000
 START = [f"training.total_tokens={TOTAL}", "training.lr=1", "training.warmup_fraction=0.1", "model.stages=1"]
 
 
-@pytest.fixture
-def organiser(tmp_path):
+def new_organiser(tmp_path):
     folder, config = Folder(tmp_path), load_config(None, [*START, "checkpoints.milestone_rounds=10"])
     run = toy_run(1).model_copy(update={"config": config})
     folder.charter.write_bytes(Charter.sign(run, ensure_identity(folder)).signed.pack())
@@ -32,8 +31,13 @@ def organiser(tmp_path):
     return Organiser(tmp_path)
 
 
+@pytest.fixture
+def organiser(tmp_path):
+    return new_organiser(tmp_path)
+
+
 def proposal(organiser, tokens, *overrides):
-    return propose(organiser, overrides, lambda: tokens, print)
+    return propose(organiser, overrides, lambda: tokens)
 
 
 def amend(organiser, tokens, *overrides):

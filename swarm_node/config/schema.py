@@ -106,6 +106,11 @@ class CheckpointConfig(Section):
         return self.milestone_rounds is not None and round_ > 0 and round_ % self.milestone_rounds == 0
 
 
+class RecoveryConfig(Section):
+    rollbacks: int = Field(0, ge=0, le=1000, description="How often the first seed may roll back by itself.")
+    lr_factor: float = Field(1.0, gt=0, le=1, description="Each time, `training.lr` is multiplied by this.")
+
+
 class RunConfig(Section):
     name: str = Field("demo", min_length=1, max_length=100)
     seed: int = Field(0, ge=0, lt=1 << 63)
@@ -116,6 +121,7 @@ class RunConfig(Section):
     diloco: DilocoConfig = DilocoConfig()
     compression: CompressionConfig = CompressionConfig()
     checkpoints: CheckpointConfig = CheckpointConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
 
     @property
     def microbatch_tokens(self) -> int:

@@ -48,7 +48,7 @@ class Charter:
 class Orders(Record):
     """What the organiser has decided since the start. The highest sequence number holds."""
 
-    format: Literal[1, 2] = Field(description="2 once it has amendments, which a reader of 1 would drop.")
+    format: Literal[1, 2] = Field(description="2 once it has amendments or recoveries, which a reader of 1 would drop.")
     run: str
     sequence: Count = 0
     state: Literal["train", "pause", "stop"] = "train"
@@ -57,6 +57,7 @@ class Orders(Record):
     banned: list[PeerId] = []
     revoked: list[str] = []
     amendments: list[Amendment] = []
+    recoveries: Count = Field(0, description="The rollbacks that the first seed has ordered by itself.")
 
 
 class _Invitation(Record):

@@ -61,7 +61,10 @@ def tokens_now(organiser: Organiser) -> int:
 
 
 def propose(
-    organiser: Organiser, overrides: Sequence[str], start: Callable[[], int], progress: Callable[[int], None]
+    organiser: Organiser,
+    overrides: Sequence[str],
+    start: Callable[[], int],
+    progress: Callable[[int], None] = lambda tokens: None,
 ) -> Proposal:
     """Added data is prepared into the seed's folder, and only then is `start` asked for the run's tokens."""
     runs = organiser.runs
@@ -124,4 +127,4 @@ def sign(organiser: Organiser, proposal: Proposal, **with_it: object) -> None:
             raise UserError("Another amendment was made meanwhile. Run the command again.")
         config = proposal.config.model_dump_json(indent=1).encode()
         write_atomically(organiser.folder.config_after(proposal.number), config)
-        organiser.order(format=2, amendments=[*amendments, proposal.amendment], **with_it)
+        organiser.order(amendments=[*amendments, proposal.amendment], **with_it)

@@ -28,6 +28,7 @@ class Reporter:
         self._speedometer = Speedometer()
         self._last_held: dict[int, Commit] = {}  # by stage, since those that the peer has left still hold its credit
         self._device_name = device_name[:100]
+        self._era = self._board.view.orders.era
 
     def report(self, hosting: Hosting | None) -> Status:
         self._tell_the_swarm(hosting)
@@ -47,6 +48,8 @@ class Reporter:
 
     def _tell_the_swarm(self, hosting: Hosting | None) -> None:
         member, meter, local = self._member, self._meter, self._board.local
+        if self._era != (era := self._board.view.orders.era):  # or it would pass for that of the round's next training
+            self._era, meter.validation = era, None
         self._last_held |= {sync.stage: sync.held for sync in member.syncs if sync.held}
         idle = self._why_idle(hosting)
         report = Report(

@@ -2,31 +2,27 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
-import statistics
-from collections import deque
 from collections.abc import Callable
 
 from swarm_node import aio
 from swarm_node.config.run import Run
 from swarm_node.config.schema import RunConfig
+from swarm_node.errors import UserError
 from swarm_node.file_cache import FileCache
 from swarm_node.node.joining import ensure_identity, listen_addresses, open_node, read_address, stored_charter
 from swarm_node.node.member import Member, find_run
-from swarm_node.node.organise import create_run
+from swarm_node.node.organise import Organiser, create_run
+from swarm_node.node.recovery import LossWatch, order_rollback
 from swarm_node.node.status import Status
 from swarm_node.settings import NodeSettings
-from swarm_node.store.commit import Commit, reissue
+from swarm_node.store.commit import reissue
 from swarm_node.store.files import write_atomically
 from swarm_node.store.folder import Folder
 from swarm_node.text import numbers_text
 from swarm_node.transfer import Unavailable
 
 log = logging.getLogger(__name__)
-
-_JUMP_FACTOR = 1.15
-_JUMP_NATS = 0.1
 
 
 async def run_seed(
@@ -67,20 +63,19 @@ class Seed:
         self._member = member
         self._board = member.board
         self._watch = watch
-        self._validations: deque[tuple[int, float]] = deque(maxlen=5)
-        self._validated_mixture: list[float] = []
-        self._last_good: list[Commit] | None = None
-        self._before_jumps: list[list[Commit]] = []  # the first and the latest
-        self._alarm: str | None = None
+        self._losses = LossWatch()
+        self._failed_recovery: str | None = None
         self._newest_kept = next((checkpoint[0].tip.round for checkpoint in member.store.checkpoints()), None)
 
     def report(self) -> None:
         member = self._member
         status = member.status()
-        self._watch_validation(status)
+        self._losses.see(status, member.store.checkpoints())
+        member.transfer.protected = self._losses.protected
+        self._recover()
         self._watch_milestones(status.checkpoints)
         troubles = {sync.trouble for sync in member.syncs if sync.trouble}
-        member.warnings = [*troubles, *([self._alarm] if self._alarm else [])]
+        member.warnings = [*troubles, *filter(None, [self._losses.alarm, self._recovery_note()])]
         member.record(status)
         self._watch(status)
 
@@ -101,29 +96,26 @@ class Seed:
                 )
         self._newest_kept = kept[0] if kept else self._newest_kept
 
-    def _watch_validation(self, status: Status) -> None:
-        """Flag a round after which the validation loss jumps, and hold on to the checkpoint from before it."""
-        round_, loss = status.validation_round, status.validation_loss
-        if round_ is None or loss is None or (self._validations and self._validations[-1][0] == round_):
+    def _recover(self) -> None:
+        member = self._member
+        if member.board.me != member.charter.organiser:
             return
-        mixture = [source.share for source in status.sources if source.validation_loss is not None]
-        if mixture != self._validated_mixture:  # the loss of another mixture is no measure for this one
-            self._validated_mixture = mixture
-            self._validations.clear()
-        usual = statistics.median(value for _, value in self._validations) if self._validations else loss
-        if loss <= max(_JUMP_FACTOR * usual, usual + _JUMP_NATS):
-            self._validations.append((round_, loss))
-            self._alarm = None
-            self._last_good = next((c for c in self._member.store.checkpoints() if c[0].tip.round <= round_), None)
-        elif self._alarm is None:
-            self._alarm = f"Validation loss jumped from {usual:.3f} to {loss:.3f} after round {round_}."
-            if self._last_good:
-                self._alarm += f" To go back: swarm-node rollback {self._last_good[0].tip.round}"
-                # The advice must still work if the loss recovers a little before the organiser reads it.
-                self._before_jumps[1:] = [self._last_good]
-            log.warning("%s", self._alarm)
-        kept = [*(self._last_good or ()), *itertools.chain(*self._before_jumps)]
-        self._member.transfer.protected = {commit.header.state.digest for commit in kept}
+        member.sync_orders()  # the organiser may have just acted
+        if goal := self._losses.way_back(self._board.view):
+            try:
+                order_rollback(Organiser(member.node.folder.path), goal)
+                self._failed_recovery = None
+            except (OSError, UserError) as error:
+                if self._failed_recovery is None:
+                    log.warning("The automatic rollback failed: %s", error)
+                self._failed_recovery = f"The automatic rollback failed: {error}"
+            member.sync_orders()
+
+    def _recovery_note(self) -> str | None:
+        used, allowed = self._board.view.orders.recoveries, self._board.run.config.recovery.rollbacks
+        if self._failed_recovery or not used:
+            return self._failed_recovery
+        return f"Automatic rollbacks so far: {used} of the {allowed} that recovery.rollbacks allows."
 
     async def keep_checkpoints(self) -> None:
         board, syncs = self._board, self._member.syncs
@@ -151,10 +143,10 @@ class Seed:
             discarded = self._board.view.tokens - chosen[0].tip.tokens
             for commit in chosen:
                 member.transfer.pin(commit.header.state)
-            for sync, commit in zip(member.syncs, reissue(chosen, orders.era, len(orders.amendments)), strict=True):
+            reissued = reissue(chosen, orders.era, len(orders.amendments))
+            for sync, commit in zip(member.syncs, reissued, strict=True):
                 await sync.impose(commit)
-            self._alarm, self._before_jumps = None, []
-            self._validations.clear()
+            self._losses.rolled_back(reissued)
             log.warning("Rolled back to round %d, which discards %s tokens.", chosen[0].tip.round, f"{discarded:,}")
 
     async def copy_files(self) -> None:

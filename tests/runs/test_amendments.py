@@ -65,3 +65,26 @@ def test_a_run_diverges_is_rolled_back_gets_new_data_finishes_and_is_extended(sw
     for name, place in {"folder": ("--dir", seed.folder), "swarm": ("--join", swarm.join)}.items():
         assert swarm.command("export", *place, "--out", tmp_path / name).exit_code == 0
         assert f"{end['tokens']:,} of {total + 8000:,}" in (tmp_path / name / "README.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_diverged_run_rolls_back_by_itself_as_often_as_its_config_allows(swarm):
+    seed = swarm.seed({"recovery.rollbacks": 1, "recovery.lr_factor": 1e-9})
+    peers = swarm.peer("0:1"), swarm.peer("1:2")
+    good = swarm.status(lambda status: status["validation_round"], "validation")
+    swarm.order("amend", "--set", "training.lr=1e6")
+    swarm.status(lambda status: status["amendment"] == 2 and status["state"] == "training", "recovery")
+    later = swarm.rounds(2)
+    assert later["loss"] < good["validation_loss"] and later["warnings"][-1].startswith("Automatic rollbacks so far: 1")
+    assert "with training.lr 0.001: automatic rollback 1 of 1" in seed.log
+
+    seed.kill()
+    seed.start()
+    swarm.contributing(*peers)
+    swarm.status(lambda status: (status["validation_round"] or 0) > later["round"], "validation")
+    swarm.order("amend", "--set", "training.lr=1e6")
+    swarm.status(lambda status: status["diverged"], "divergence")
+    reports = len(seed.stats())
+    swarm.until(lambda: len(seed.stats()) > reports + 3, "further reports")
+    assert seed.status()["diverged"] and seed.store().best(0).tip.era == 1
