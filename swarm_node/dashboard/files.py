@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from tensorboardX.proto import event_pb2
 from tensorboardX.record_writer import masked_crc32c
 
+from swarm_node.node.diagnostics import Diagnostics
 from swarm_node.node.status import SourceStatus, Status
 from swarm_node.text import printable
 
@@ -17,6 +18,7 @@ MAX_TENSORBOARD_BYTES = 64 << 20
 _LAST_STEP = (1 << 63) - 1
 _TAGS = {
     "loss": "loss/training",
+    "learning_rate": "training/learning_rate",
     "tokens_per_second": "swarm/tokens_per_second",
     "peers": "swarm/peers",
     "round": "swarm/round",
@@ -42,12 +44,16 @@ class Sample(BaseModel):
     reconstruction_error: float | None = None
     least_expert_load: float | None = None
     most_expert_load: float | None = None
+    learning_rate: float | None = None
+    stages: dict[str, Diagnostics] = {}  # by blocks; only in a round's first sample, or they would fill the files
     sources: list[SourceStatus] = []
 
     @classmethod
-    def of(cls, status: Status, now: float) -> "Sample":
-        shared = status.model_dump(include=set(cls.model_fields) - {"format", "peers"})
-        return cls(time=now, peers=len(status.peers), **shared)
+    def of(cls, status: Status, now: float, last: "Sample | None") -> "Sample":
+        shared = status.model_dump(include=set(cls.model_fields) - {"format", "peers", "stages"})
+        is_first = last is None or last.round != status.round
+        stages = {"{}:{}".format(*stage.blocks): stage.diagnostics for stage in status.stages if is_first}
+        return cls(time=now, peers=len(status.peers), stages=stages, **shared)
 
     def scalars(self, last: "Sample | None") -> dict[str, float]:
         """For charts, by tag. A validation loss is given once."""
@@ -55,6 +61,8 @@ class Sample(BaseModel):
         if last is None or last.validation_round != self.validation_round:
             scalars["loss/validation"] = self.validation_loss
             scalars |= {f"validation/{printable(source.name)}": source.validation_loss for source in self.sources}
+        for blocks, diagnostics in self.stages.items():
+            scalars |= {f"{name}/blocks_{blocks.replace(':', '-')}": value for name, value in diagnostics}
         return {tag: value for tag, value in scalars.items() if value is not None}
 
 

@@ -1,10 +1,11 @@
 """The curves and events on the page, in bounded space however long the run is."""
 
+import itertools
 import logging
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_serializer
 
 from swarm_node.dashboard.events import Event, KnownPeer
 from swarm_node.node.status import Status
@@ -22,6 +23,11 @@ class Curve(BaseModel):
     points: list[tuple[int, float]] = []
     stride: int = 1
     samples: int = 0  # in the last point
+
+    @field_serializer("points")
+    def _to_five_digits(self, points: list[tuple[int, float]]) -> list[tuple[int, float]]:
+        """Every viewer fetches every curve, again and again."""
+        return [(tokens, float(f"{value:.5g}")) for tokens, value in points]
 
     def add(self, tokens: int, value: float) -> None:
         if self.points and self.points[-1][0] == tokens:
@@ -52,6 +58,7 @@ class History(BaseModel):
     validation_loss: Curve = Curve()
     tokens_per_second: Curve = Curve()
     sources: dict[str, Curve] = {}  # the validation loss of each part of a mixture
+    diagnostics: dict[str, Curve] = {}  # the learning rate, and the highest among the stages of each other
     validation_round: int | None = None
     events: list[Event] = []  # oldest first
     peers: dict[str, KnownPeer] | None = None  # those who have joined and not left, if that was recorded
@@ -76,6 +83,7 @@ class History(BaseModel):
         for curve in (self.loss, self.validation_loss, self.tokens_per_second, *self.sources.values()):
             curve.forget_after(status.tokens)  # a rollback discarded them
         self.loss.add(status.tokens, status.loss)
+        self._add_diagnostics(status)
         if status.tokens_per_second:
             self.tokens_per_second.add(status.tokens, status.tokens_per_second)
         if status.validation_loss is not None and status.validation_round != self.validation_round:
@@ -85,3 +93,13 @@ class History(BaseModel):
             for source in status.sources:
                 if source.validation_loss is not None:
                     self.sources.setdefault(source.name, Curve()).add(status.tokens, source.validation_loss)
+
+    def _add_diagnostics(self, status: Status) -> None:
+        highest = {"learning_rate": status.learning_rate}
+        for name, value in itertools.chain.from_iterable(stage.diagnostics for stage in status.stages):
+            if value is not None:
+                highest[name] = max(value, highest.get(name, 0.0))
+        for curve in self.diagnostics.values():
+            curve.forget_after(status.tokens)
+        for name, value in highest.items():
+            self.diagnostics.setdefault(name, Curve()).add(status.tokens, value)

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from swarm_node.node.diagnostics import Diagnostics
 from swarm_node.node.status import Status
 from swarm_node.text import printable
 
@@ -18,6 +19,7 @@ _OF_RUN = (
     ("round", "round", "The last committed round."),
     ("loss", "loss", "Training loss, in nats a token."),
     ("validation_loss", "validation_loss", "Validation loss, in nats a token."),
+    ("learning_rate", "learning_rate", "The schedule's learning rate."),
     ("tokens_per_second", "tokens_per_second", "The swarm's speed."),
     ("remaining_seconds", "seconds_left", "Time to the end at this speed."),
     ("reconstruction_error", "reconstruction_error", "Relative error of a reversible span's rebuilt inputs."),
@@ -47,6 +49,7 @@ class _StatusCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._of_run()
         yield from self._of_stages()
+        yield from self._diagnostics()
         yield from self._of_sources()
         for family, name, field, help_ in _OF_PEER:
             metric = family(f"swarm_peer_{name}", help_, labels=["peer", "name"])
@@ -65,6 +68,14 @@ class _StatusCollector(Collector):
                 yield GaugeMetricFamily(f"swarm_{name}", help_, value)
         for name in ("peers", "seeds", "warnings"):
             yield GaugeMetricFamily(f"swarm_{name}", f"The number of {name}.", len(getattr(status, name)))
+
+    def _diagnostics(self) -> Iterator[Metric]:
+        for name, field in Diagnostics.model_fields.items():
+            metric = GaugeMetricFamily(f"swarm_stage_{name}", field.description or "", labels=["blocks"])
+            for stage in self._status.stages:
+                if (value := getattr(stage.diagnostics, name)) is not None:
+                    metric.add_metric(["{}:{}".format(*stage.blocks)], value)
+            yield metric
 
     def _of_stages(self) -> Iterator[Metric]:
         replicas = GaugeMetricFamily("swarm_stage_replicas", "Replicas that are ready.", labels=["blocks"])

@@ -42,13 +42,13 @@ class Recorder:
         events = self._events(self.history, status, now)
         self.history.add(status, events)
         self.status = status
-        sample = Sample.of(status, now)
+        sample = Sample.of(status, now, self._written)
         if events or self._is_due(sample):
             self._write(sample)
 
     def close(self) -> None:
         if self.status and self._written and self.status.tokens != self._written.tokens:
-            self._write(Sample.of(self.status, self._clock()))
+            self._write(Sample.of(self.status, self._clock(), self._written))
 
     def _events(self, history: History, status: Status, now: float) -> list[Event]:
         """A restart of the seed is not a departure and a return of everybody else."""

@@ -10,6 +10,7 @@ from swarm_node.codecs import deltas
 from swarm_node.config.run import Run
 from swarm_node.config.schema import DeltaCodec
 from swarm_node.diloco.messages import Part
+from swarm_node.diloco.tally import DeltaTally
 from swarm_node.errors import BadData
 from swarm_node.store.blob_store import BlobStore
 from swarm_node.store.deltas import Delta
@@ -42,6 +43,7 @@ class Arithmetic:
         self.size = run.model.stages[stage].size
         self.pieces = pieces(self.size)
         self.codec = codec or run.config.compression.deltas
+        self.tally = DeltaTally()  # of the delta that was written last
         self._blobs = blobs
         self._run = run
         self._config = run.config.diloco
@@ -94,7 +96,8 @@ class Arithmetic:
 
     def write_delta(self, state: Blob, sealed: Sequence[Blob], snapshot: np.ndarray) -> Blob:
         wanted = (base - snapshot[piece] for piece, base in self._base(state, sealed))
-        return self._blobs.write(deltas.encode(self.codec, delta) for delta in wanted)
+        self.tally = DeltaTally()
+        return self._blobs.write(self.tally.encode(self.codec, delta) for delta in wanted)
 
     def change(self, old: Blob, sealed: Sequence[Blob], new: Blob) -> np.ndarray:
         """What to add to a replica's weights to move it from one base to a new state."""

@@ -15,6 +15,7 @@ import numpy as np
 from swarm_node.blobs import Blob
 from swarm_node.diloco import rules
 from swarm_node.diloco.context import Context
+from swarm_node.diloco.tally import DeltaTally
 from swarm_node.errors import BadData
 from swarm_node.store.blob_store import UNREADABLE
 from swarm_node.store.commit import Commit
@@ -60,6 +61,7 @@ class Contributor:
     ) -> None:
         self.commit: Commit | None = None
         self.discarded = 0
+        self.tally: DeltaTally | None = None  # of its last delta
         self.sealed_at = 0  # the height after which its unsealed work began
         self._context = context
         self._stage = stage
@@ -144,6 +146,7 @@ class Contributor:
             await asyncio.to_thread(store.deltas.write, delta, False)
             store.deltas.remember(delta)
             self._sealed.append(blob)
+            self.tally = self._sums.tally
             self._before, self.sealed_at = now, commit.header.height
             return True
         finally:

@@ -16,7 +16,7 @@ from swarm_node.pipeline.reader import Reader
 from swarm_node.pipeline.worker import Worker
 from swarm_node.replica.compute import Compute, OutOfMemory, Priority
 from swarm_node.replica.handle import Handle
-from swarm_node.roster.heartbeat import Gauges
+from swarm_node.roster.heartbeat import Gauges, Vitals
 from swarm_node.team.team import Team
 from swarm_node.transfer import Unavailable
 
@@ -41,6 +41,7 @@ class Hosting:
         self.amendment = member.board.amendment
         self.worker: Worker | None = None
         self.gauges = Gauges()
+        self.vitals: dict[int, Vitals] = {}
         self.reader = Reader(member.board, cache)
         self._member = member
         self._board = member.board
@@ -116,6 +117,11 @@ class Hosting:
             await asyncio.sleep(_WATCH_SECONDS)
             engine.check()
             self.gauges = await self._compute.run(Priority.OUTER, engine.passes.gauges)
+            vitals = await self._compute.run(Priority.OUTER, engine.passes.vitals)
+            for sync in self._syncs:
+                if tally := sync.contributor and sync.contributor.tally:
+                    vitals[sync.stage] = vitals[sync.stage]._replace(delta_norm=tally.norm, delta_error=tally.error)
+            self.vitals = {stage: own.bounded() for stage, own in vitals.items()}
 
     @property
     def steps(self) -> int:

@@ -57,6 +57,7 @@ class Reporter:
             tokens_per_second=self._speedometer.read(time.monotonic(), meter.tokens, bool(idle)),
             accepted=credit_of(self._board.me, self._last_held.values()),
             loss=meter.loss,
+            counted_share=meter.counted_share,
             validation=meter.validation,
             memory=(hosting and hosting.memory_in_use()) or memory_in_use(self._compute.device),
             bytes_sent=member.rpc.bytes_sent.total(),
@@ -66,6 +67,7 @@ class Reporter:
             dropped=meter.dropped,
             idle=idle[:MAX_REASON],
             gauges=hosting.gauges if hosting else Gauges(),
+            vitals=hosting.vitals if hosting else {},
         )
         local.set_report(report, meter.witnessed())
         worker = hosting.worker if hosting else None

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import BaseModel
 
 from swarm_node import placement
+from swarm_node.config.schedule import learning_rate
+from swarm_node.node.diagnostics import Diagnostics, of_stage, swarm_loss
 from swarm_node.store.credit import credits, names_in
 from swarm_node.text import short
 
@@ -31,6 +33,7 @@ class StageStatus(BaseModel):
     tokens_per_second: float  # that its hosts could compute
     copies: int  # of its newest commit, seeds and backups included
     skipped: bool = False
+    diagnostics: Diagnostics = Diagnostics()
 
 
 class PeerStatus(BaseModel):
@@ -88,6 +91,7 @@ class Status(BaseModel):
     checkpoints: list[int]  # rounds that this node keeps
     warnings: list[str] = []
     sources: list[SourceStatus] = []  # of a mixture
+    learning_rate: float = 0
     diverged: bool = False
     amendment: int = 0  # the one in effect
     reconstruction_error: float | None = None
@@ -122,7 +126,6 @@ def describe(
             accepted[peer] = beat.report.accepted
     ranked = sorted(accepted.items(), key=lambda item: -item[1])
     sources = [beat.report for beat in view.beats.values() if beat.hosts(0)]
-    losses = [report.loss for report in sources if report.loss is not None]
     validations = [r.validation for r in sources if r.validation and r.validation[0] <= view.round]
     validation_round, by_source = max(validations, key=lambda validation: validation[0], default=(None, []))
     state = "finished" if view.finished else "waiting" if view.standstill else "training"
@@ -141,7 +144,8 @@ def describe(
         tokens=view.tokens,
         total_tokens=total,
         round=view.round,
-        loss=sum(losses) / len(losses) if losses else None,
+        loss=swarm_loss(sources),
+        learning_rate=learning_rate(run.config.training, view.tokens, run.legs),
         validation_loss=_mean_by_share(by_source, run.data.shares),
         validation_round=validation_round,
         sources=[
@@ -197,7 +201,12 @@ def _stage(view: View, stage: int, rate: float) -> StageStatus:
     copies = len(view.holders(stage, best)) if best else 0
     blocks = view.run.model.stages[stage].blocks
     return StageStatus(
-        blocks=blocks, replicas=replicas, tokens_per_second=rate, copies=copies, skipped=stage in view.gaps
+        blocks=blocks,
+        replicas=replicas,
+        tokens_per_second=rate,
+        copies=copies,
+        skipped=stage in view.gaps,
+        diagnostics=of_stage(stage, (beat.report for beat in view.beats.values() if beat.hosts(stage))),
     )
 
 

@@ -21,7 +21,7 @@ from swarm_node.pipeline.span import Inputs, Reply, StageChain
 from swarm_node.replica.handle import Weights
 from swarm_node.replica.lean import LeanReplica
 from swarm_node.replica.replica import Replica
-from swarm_node.roster.heartbeat import Gauges
+from swarm_node.roster.heartbeat import Gauges, Vitals
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class Passes(Protocol):
     def step(self, swarm_tokens: int) -> None: ...
 
     def gauges(self) -> Gauges: ...
+
+    def vitals(self) -> dict[int, Vitals]: ...
 
 
 class Engine(Protocol):

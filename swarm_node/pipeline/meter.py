@@ -15,15 +15,20 @@ class Meter:
         self.first_forward: float | None = None
         self.last_backward: float | None = None
         self.loss: float | None = None
+        self.counted_share = 1.0
         self.validation: tuple[int, list[float | None]] | None = None
         self._round = 0
         self._witnessed: tuple[Counter[str], Counter[str]] = Counter(), Counter()
 
-    def count(self, tokens: int, loss: float) -> None:
+    def count(self, tokens: int, loss: float, counted: int) -> None:
+        """`loss` is the mean over the `counted` tokens."""
         self.tokens += tokens
         self.microbatches += 1
         self.last_backward = time.time()
-        self.loss = loss if self.loss is None else self.loss + max(0.05, 1 / self.microbatches) * (loss - self.loss)
+        pull, share = max(0.05, 1 / self.microbatches), counted / tokens
+        self.counted_share += pull * (share - self.counted_share)
+        before = loss if self.loss is None else self.loss
+        self.loss = before + min(1, pull * share / self.counted_share) * (loss - before)
 
     def witness(self, peer: str, tokens: int, round_: int) -> None:
         if round_ != self._round:

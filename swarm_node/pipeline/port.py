@@ -9,6 +9,7 @@ from torch import Tensor
 from swarm_node.codecs import tensors
 from swarm_node.codecs.axes import Tracker
 from swarm_node.config.run import Run
+from swarm_node.pipeline.codec_errors import CodecErrors
 
 # What is sent, and from which stage. Each has axes of its own.
 Cut = tuple[Literal["activations", "gradients", "returned_activations"], int]
@@ -21,6 +22,7 @@ class Port:
 
     def __init__(self, run: Run, device: torch.device) -> None:
         self.device = device
+        self.errors = CodecErrors()
         self._shape = run.boundary_shape
         self._trackers: dict[Cut, Tracker] = {}
 
@@ -33,7 +35,9 @@ class Port:
     def encode(self, codec: str, tensor: Tensor, cut: Cut) -> Tensor:
         if tensors.axes_size(codec, self._shape) and cut not in self._trackers:
             self._trackers[cut] = Tracker(self._shape, self.device)
-        return tensors.encode(codec, tensor, self._trackers.get(cut)).to("cpu", non_blocking=True)
+        encoded = tensors.encode(codec, tensor, self._trackers.get(cut))
+        self.errors.note(cut, codec, tensor, encoded)
+        return encoded.to("cpu", non_blocking=True)
 
     def loss(self, loss: Tensor) -> Tensor:
         return loss.detach().to("cpu", non_blocking=True)

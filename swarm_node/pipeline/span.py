@@ -1,6 +1,8 @@
 """The forward and backward passes of the stages that a peer hosts. Everything here runs on the compute thread."""
 
 import logging
+import statistics
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,11 +18,12 @@ from swarm_node.model.offload import drop_values
 from swarm_node.pipeline.overflow import ForwardWatch, LossScale
 from swarm_node.pipeline.port import Port
 from swarm_node.replica.replica import Replica, Step, Version
-from swarm_node.roster.heartbeat import Gauges
+from swarm_node.roster.heartbeat import Gauges, Vitals
 
 log = logging.getLogger(__name__)
 
 _SKIPS_TO_MENTION = 10  # more than the loss scale needs to reach its floor
+_STALENESS_MICROBATCHES = 64
 
 # Token ids for the first stage, and encoded activations for any other.
 Inputs = np.ndarray | memoryview
@@ -34,6 +37,7 @@ class Flight:
 
     stages: Sequence[int]
     pins: list[tuple[Replica, Version]] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)  # that each pinned replica had taken
     inputs: Tensor | None = None
     outputs: Tensor | None = None
     router_losses: list[Tensor] = field(default_factory=list)
@@ -52,6 +56,7 @@ class StageChain:
         self._scale = LossScale(precision)
         self._watch = ForwardWatch(port) if precision == "fp16" else None
         self._skipped = 0
+        self._staleness: dict[int, deque[int]] = defaultdict(lambda: deque(maxlen=_STALENESS_MICROBATCHES))
 
     def _start(self, stages: Sequence[int], inputs: Inputs, targets: np.ndarray | None, train: bool) -> Flight:
         """A forward pass. One that overflows fp16 is done again in a wider type, which stays if it helps."""
@@ -92,6 +97,7 @@ class StageChain:
                 flight.positions = None if marks.positions is None else self._port.tokens(marks.positions)
             for replica in (self.replicas[stage] for stage in stages):
                 flight.pins.append((replica, replica.pin()))
+                flight.steps.append(replica.steps)
                 if not train:
                     replica.stage.train(False)
                 try:
@@ -161,8 +167,9 @@ class StageChain:
                 replica.activate(version)
                 replica.expect_gradients(self._scale.value)
             yield
-            for replica, _ in flight.pins:
+            for stage, (replica, _), steps in zip(flight.stages, flight.pins, flight.steps, strict=True):
                 replica.count_backward(self._tokens, flight.counted_share)
+                self._staleness[stage].append(replica.steps - steps)
         except BaseException:
             for replica, _ in flight.pins:
                 replica.drop_gradients()  # they hold part of a microbatch
@@ -199,3 +206,14 @@ class StageChain:
         routers = [replica.stage.routers for replica in self.replicas.values() if replica.stage.routers]
         loads = [load for own in routers for load in own.extreme_loads()]
         return Gauges(least_expert_load=min(loads, default=None), most_expert_load=max(loads, default=None))
+
+    def vitals(self) -> dict[int, Vitals]:
+        return {
+            stage: Vitals(
+                gradient_norm=replica.gradient_norm,
+                staleness=statistics.fmean(self._staleness[stage]) if self._staleness[stage] else None,
+                activation_error=self._port.errors.of(("activations", stage)),
+                gradient_error=self._port.errors.of(("gradients", stage)),
+            )
+            for stage, replica in self.replicas.items()
+        }

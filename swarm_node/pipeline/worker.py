@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from swarm_node import aio
+from swarm_node.data.marks import counted
 from swarm_node.errors import BadData
 from swarm_node.net.rpc import Caller, CallFailed, Calls
 from swarm_node.pipeline import layer_drop
@@ -120,7 +121,7 @@ class Worker:
             if not (math.isfinite(loss) and 0 <= loss <= 1e6):
                 return NOT_FINITE
             if request.train:
-                self._record(stages, loss, seconds)
+                self._record(stages, loss, counted(targets), seconds)
             if payload := b"".join(part.numpy().data for part in reply):
                 self._payloads.check_reply(payload)
             return Outcome(status="done", loss=loss, payload=payload)
@@ -138,7 +139,7 @@ class Worker:
             self.in_flight -= 1
             self.freed.notify()
 
-    def _record(self, stages: list[int], loss: float, seconds: float) -> None:
+    def _record(self, stages: list[int], loss: float, loss_tokens: int, seconds: float) -> None:
         tokens = self._run.config.microbatch_tokens
         self._timed += 1
         self.service = seconds if self._timed <= 2 else smooth(self.service, seconds)  # the first includes warm-up
@@ -146,7 +147,7 @@ class Worker:
             speed = tokens * sum(self._run.model.stages[stage].cost for stage in stages) / max(seconds, 1e-6)
             self.speed = speed if self.speed is None else self.speed + 0.02 * (speed - self.speed)
         self.entered[stages[0]] += tokens
-        self._meter.count(tokens, loss)
+        self._meter.count(tokens, loss, loss_tokens)
         self._host.worked()
 
     def _step(self) -> None:

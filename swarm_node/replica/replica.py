@@ -50,6 +50,7 @@ class Replica:
         self.counted = 0
         self.steps = 0
         self.legs: list[Leg] = []
+        self.gradient_norm: float | None = None  # of the last step, before clipping
         self._config = config
         self._precision = precision
         self._shapes = [parameter.shape for parameter in stage.trainable]
@@ -171,6 +172,7 @@ class Replica:
         norm = math.sqrt(self._complete_gradients()) * share
         if not math.isfinite(norm):
             return False
+        self.gradient_norm = norm
         clip = self._config.clip_norm
         self._gradients.flat.mul_(share * (min(1, clip / (norm + 1e-6)) if clip else 1))
         return True

@@ -1,6 +1,7 @@
 """What a node tells the others about itself, a few times a second."""
 
-from typing import Annotated, Literal
+import math
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -51,6 +52,21 @@ class Relayed(Record):
     crowded: bool = Field(False, description="There is a queue on the peer's way to the relay.")
 
 
+class Vitals(NamedTuple):
+    """One replica's part in its stage's diagnostics. As a tuple it takes a third of the bytes."""
+
+    gradient_norm: Rate | None = None
+    delta_norm: Rate | None = None
+    staleness: Rate | None = None
+    activation_error: Rate | None = None
+    gradient_error: Rate | None = None
+    delta_error: Rate | None = None
+
+    def bounded(self) -> "Vitals":
+        """As a heartbeat may carry them, whatever a run that diverges has made of them."""
+        return Vitals(*(None if value is None or math.isnan(value) else min(value, 1e20) for value in self))
+
+
 class Gauges(Record):
     """What only some models have."""
 
@@ -66,6 +82,7 @@ class Report(Record):
     tokens_per_second: Rate = 0
     accepted: Count = 0
     loss: Loss | None = None
+    counted_share: float = Field(1, ge=0, le=1, description="Of its tokens, that count towards the loss.")
     validation: tuple[Count, SourceLosses] | None = Field(None, description="The round, and each source's loss.")
     memory: Count = 0
     bytes_sent: Count = 0
@@ -75,6 +92,7 @@ class Report(Record):
     dropped: Count = Field(0, description="Microbatches whose loss was not finite.")
     idle: str = Field("", max_length=MAX_REASON)
     gauges: Gauges = Gauges()
+    vitals: dict[Count, Vitals] = Field({}, max_length=256, description="By stage.")
 
 
 class Heartbeat(Message):

@@ -24,7 +24,7 @@ from swarm_node.model.device import limit_memory
 from swarm_node.pipeline.engine import Job, OneDevice
 from swarm_node.pipeline.span import Flight, Inputs
 from swarm_node.replica.compute import is_out_of_memory
-from swarm_node.roster.heartbeat import Gauges
+from swarm_node.roster.heartbeat import Gauges, Vitals
 from swarm_node.team.crew import Crew
 
 
@@ -101,6 +101,9 @@ class Rank:
 
     def step(self, swarm_tokens: int) -> None:
         self.engine.passes.step(swarm_tokens)
+
+    def vitals(self) -> dict[int, Vitals]:
+        return self.engine.passes.vitals()
 
     def gauges(self) -> Gauges:
         return self.engine.passes.gauges()

@@ -24,7 +24,7 @@ from swarm_node.net.rpc import Refused
 from swarm_node.pipeline.engine import Job
 from swarm_node.pipeline.span import Inputs, Reply
 from swarm_node.replica.compute import OutOfMemory
-from swarm_node.roster.heartbeat import Gauges
+from swarm_node.roster.heartbeat import Gauges, Vitals
 from swarm_node.team.crew import Crew
 from swarm_node.team.rank import Answer, Failure
 
@@ -178,6 +178,9 @@ class _Passes:
 
     def step(self, swarm_tokens: int) -> None:
         self._team.call("step", swarm_tokens)
+
+    def vitals(self) -> dict[int, Vitals]:
+        return self._team.call("vitals")[0]
 
     def gauges(self) -> Gauges:
         return self._team.call("gauges")[0]

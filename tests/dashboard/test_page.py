@@ -32,6 +32,10 @@ async def test_a_real_run_is_seen_to_learn_and_to_lose_a_peer(swarm, page):
     await expect(page.locator("#loss")).not_to_have_attribute("aria-label", re.compile(f"training: {before} "))
     assert await points(page) > before
     await expect(page.locator("#loss")).to_have_attribute("aria-label", re.compile(r"validation: [1-9]"))
+    await expect(page.locator("#stages td", has_text="\u2013")).to_have_count(2)  # what the model's ends do not send
+    await expect(page.locator("#rate")).to_have_text("learning rate 0.001")
+    await page.locator("#diagnostic").select_option("delta_error")
+    await expect(page.locator("#diagnostics")).to_have_attribute("aria-label", re.compile(r"value: [1-9]"))
     for part in ("map", "peers", "contributors", "events"):
         await expect(page.locator(f"#{part}")).to_contain_text(SCRIPT)
     assert await page.locator("main script, main img").count() == 0

@@ -12,6 +12,7 @@ from swarm_node.dashboard import files, history
 from swarm_node.dashboard.events import events_between, known_peers
 from swarm_node.dashboard.prometheus import exposition
 from swarm_node.dashboard.recorder import Recorder
+from swarm_node.node.diagnostics import Diagnostics
 from swarm_node.node.status import SourceStatus
 from tests.dashboard.samples import peer, status
 
@@ -171,6 +172,7 @@ def test_file_formats(tmp_path):
         {"format": 1, "time": 20, "state": "training", "round": 1, "tokens": 200, "loss": 3, "validation_loss": 2.5}
         | {"validation_round": 1, "tokens_per_second": 1000, "peers": 2}
         | {"reconstruction_error": None, "least_expert_load": None, "most_expert_load": 2, "sources": []}
+        | {"learning_rate": 0, "stages": {}}
     ]
     assert scalars(tmp_path, "loss/training") == [(100, 3), (200, 3)]
     assert scalars(tmp_path, "loss/validation") == [(100, 2.5)]
@@ -197,7 +199,7 @@ def test_files_stop_growing(tmp_path, monkeypatch):
 
 def test_a_full_disk_loses_only_whole_records(tmp_path):
     recorder, limits = recorder_in(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))  # cuts a write short, as a full disk does
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # cuts a write short, as a full disk does
     try:
         for tokens in range(20):
             recorder.add(status(tokens=tokens))
@@ -220,3 +222,18 @@ def test_each_source_has_its_validation_loss_in_every_record(tmp_path):
     assert (100, 1) in scalars(tmp_path, "validation/code")
     text = exposition(recorder.status).decode()
     assert 'swarm_source_validation_loss{source="code"} 2.0' in text and 'swarm_source_share{source="new"} 0.75' in text
+
+
+def test_diagnostics_are_filed_once_a_round_and_the_curve_follows_the_highest_stage(tmp_path):
+    recorder = recorder_in(tmp_path)
+    for tokens, round_, norms in ((100, 1, (1, 2)), (150, 1, (5, 3)), (200, 2, (9, None)), (160, 1, (1, 1))):
+        now = status(tokens=tokens, round=round_, learning_rate=0.25)
+        for stage, norm in zip(now.stages, norms, strict=True):
+            stage.diagnostics = Diagnostics(gradient_norm=norm)
+        recorder.add(now)
+    assert [line["stages"].get("0:1", {}).get("gradient_norm") for line in lines(tmp_path)] == [1, None, 9, 1]
+    assert scalars(tmp_path, "gradient_norm/blocks_1-2") == [(100, 2), (160, 1)]
+    assert scalars(tmp_path, "training/learning_rate")[0] == (100, 0.25)
+    assert recorder.history.diagnostics["gradient_norm"].points == [(100, 2), (150, 5), (160, 1)]
+    text = exposition(recorder.status).decode()
+    assert 'swarm_stage_gradient_norm{blocks="1:2"} 1.0' in text and "swarm_stage_delta_norm{" not in text

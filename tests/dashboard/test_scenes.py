@@ -73,7 +73,7 @@ async def test_120_peers_on_14_stages_with_one_flagged(page, recorder, at_each_w
     async for _ in at_each_width("crowd"):
         for part in ("#map bdi", ".stage b", ".scroll:has(#map) .head", "#peers .note"):
             assert await page.locator(part).evaluate_all(CUT_OFF) == 0, part
-        for box in (".scroll:has(#map)", ".scroll:has(#peers)"):
+        for box in (".scroll:has(#map)", ".scroll:has(#peers)", ".scroll:has(#stages)"):
             assert await page.locator(box).evaluate("box => box.scrollWidth === box.clientWidth"), box
 
     await expect(page.locator("#contributors bdi")).to_have_count(100)

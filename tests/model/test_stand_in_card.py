@@ -120,6 +120,11 @@ def test_no_option_makes_a_microbatch_wait(option, load, tmp_path):
     assert not card.waits and card.products == {torch.bfloat16}
 
 
+def test_measuring_a_codecs_error_makes_no_microbatch_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr("swarm_node.pipeline.codec_errors.TENSORS_A_SAMPLE", 1)
+    assert not exercise(small_run(tmp_path), ORDINARY, "bf16").waits
+
+
 def test_chats_wait_only_for_transformers_to_find_that_a_row_is_packed(tmp_path):
     run = small_run(tmp_path)
     ignored, packed = (exercise(run, LEANEST, "bf16", marks=marks) for marks in (IGNORED, RESTART))

@@ -30,7 +30,7 @@ function series({ tone, dots }) {
 }
 
 export class Chart {
-  constructor(box, lines, format, fromZero = false) {
+  constructor(box, lines, format, fromZero = false, tick = compact) {
     const tip = Object.assign(element("div", "tip"), { hidden: true });
     const showTip = ({ cursor: { idx }, data }) => {
       tip.hidden = idx == null;
@@ -53,7 +53,7 @@ export class Chart {
       },
       axes: [
         axis({ size: 26, space: 64, grid: { show: false }, values: (_, ticks) => ticks.map(compact) }),
-        axis({ size: 42, space: 36, values: (_, ticks) => ticks.map(compact) }),
+        axis({ size: tick === compact ? 42 : 56, space: 36, values: (_, ticks) => ticks.map(tick) }),
       ],
       series: [{}, ...lines.map(series)],
       hooks: { setCursor: [showTip] },

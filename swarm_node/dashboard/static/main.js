@@ -2,6 +2,7 @@
 
 import { Chart } from "./chart.js";
 import { showContributors } from "./contributors.js";
+import { showDiagnostics } from "./diagnostics.js";
 import { showMap } from "./map.js";
 import { showSources } from "./sources.js";
 import { NONE, compact, count, duration, element, fill, foreign, loss, moment, size, stateOf, whole } from "./text.js";
@@ -97,6 +98,7 @@ function show(status, history, install) {
   const start = (peer) => peer.blocks?.[0] ?? Number.MAX_SAFE_INTEGER;
   const peers = status.peers.toSorted((a, b) => start(a) - start(b) || a.name.localeCompare(b.name, [], { numeric: true }));
   showMap(status, peers);
+  showDiagnostics(status, history);
   fill("peers", ...peers.map(peerRow)).closest("section").hidden = !peers.length;
   showContributors(status.contributors);
   fill("events", ...history.events.toReversed().map(eventRow));
