@@ -6,6 +6,7 @@ import gc
 import logging
 import math
 import os
+import resource
 import signal
 import sys
 from collections.abc import Awaitable, Callable
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
+_OPEN_FILES = 10_000
 _EXIT_SECONDS = 0.5
 
 
@@ -101,9 +103,18 @@ def run_node(node: Callable[[Stop], Awaitable[None]], stop_timeout: float = DEFA
         await node(stop)
         _end_now(0, stop)
 
+    _allow_open_files()
     gc.freeze()  # else each full collection holds up the loop and the compute thread for a quarter of a second
     gc.set_threshold(700)
     run_async(main())
+
+
+def _allow_open_files() -> None:
+    """Each stream is one, and many systems start a process with 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < _OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard > 0 else _OPEN_FILES, hard))
 
 
 def _end_now(code: int, stop: Stop) -> None:

@@ -31,7 +31,7 @@ class Clock(Message):
 
 
 DIAL_BACK = Method("dial-back", DialBack, DialBackResult, rate=1)
-CLOCK = Method("clock", Message, Clock, rate=2)
+CLOCK = Method("clock", Message, Clock)  # a delay here would pass for a queue on the way
 
 
 async def tell_time(caller: Caller, request: Message) -> Clock:

@@ -5,13 +5,14 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from swarm_node import release
-from swarm_node.aio import Pace, Signal, now
+from swarm_node.aio import Signal, now
 from swarm_node.errors import BadData
 from swarm_node.net.address import is_relayed
+from swarm_node.net.intake import Intake
 from swarm_node.net.libp2p import Stream
 from swarm_node.net.payload import Sender, receive
 from swarm_node.net.relay_load import RelayLoad
@@ -20,7 +21,7 @@ from swarm_node.text import printable, short
 
 log = logging.getLogger(__name__)
 
-MAX_STREAMS = 160  # from one peer: twice the most microbatches in flight, and some for everything else
+_CALLERS_AT_FULL_RATE = 32
 _IDLE_SECONDS = 60
 
 Q = TypeVar("Q", bound=Message)
@@ -64,8 +65,9 @@ class Method(Generic[Q, R]):
     request: type[Q]
     reply: type[R]
     traffic: Traffic = "control"
-    rate: float = 50  # calls a second on one stream; more are delayed
+    rate: float = 50  # calls a second from one peer; more are delayed
     bulk: bool = False  # its deadline starts again whenever bytes of a bulk reply come from that peer
+    total_rate: float | None = None  # from all peers, for a call that is costly to answer
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,6 @@ class _Line:
     used: bool = False
     idle_since: float = 0
     traffic: Traffic = "control"  # of its call
-    paces: dict[str, Pace] = field(default_factory=dict)
 
 
 class Rpc:
@@ -106,6 +107,7 @@ class Rpc:
         self.gate = gate
         self.bytes_sent: Counter[str] = Counter(pipeline=0, averaging=0, transfer=0, control=0)
         self.bytes_received = 0
+        self.intake = Intake()
         self._dial = dial
         self._sender = Sender(upload_rate)
         self._heard: dict[str, float] = {}
@@ -120,6 +122,7 @@ class Rpc:
 
     def serve(self, method: Method[Q, R], handler: Callable[[Caller, Q], Awaitable[R]], max_payload: int = 0) -> None:
         self._handlers[method.name] = (method, handler, max_payload)
+        self.intake.expect(max_payload)
 
     async def call(self, peer: str, method: Method[Q, R], request: Q, seconds: float, max_payload: int = 0) -> R:
         """The peer's reply, or `CallFailed`. The peer may have handled a failed call, and rarely handles one twice."""
@@ -269,10 +272,12 @@ class Rpc:
         self.bytes_sent[traffic] += len(head) + len(message.payload)
 
     async def accept(self, stream: Stream) -> None:
+        if not self.intake.open(stream.peer, stream.abort):
+            return stream.abort()
         line, lines = _Line(stream), self._serving[stream.peer]
         lines.add(line)
         try:
-            while len(lines) <= MAX_STREAMS:
+            while True:
                 await self._answer(line)
         except (NotAdmitted, BadData) as error:
             await self._turn_away(line, str(error))
@@ -280,6 +285,7 @@ class Rpc:
             pass
         finally:
             stream.writer.close()
+            self.intake.close(stream.peer, stream.abort)
             lines.discard(line)
             if not lines:
                 del self._serving[stream.peer]
@@ -295,8 +301,16 @@ class Rpc:
 
     async def _answer(self, line: _Line) -> None:
         stream, line.traffic = line.stream, "control"
+        head_size = 0
+
+        def expect_head(size: int) -> None:
+            nonlocal head_size
+            self._count_received(head_size := size)
+            self.intake.hold(stream.peer, stream.abort, size)
+
+        self.intake.hold(stream.peer, stream.abort, 0)
         async with asyncio.timeout(2 * _IDLE_SECONDS):
-            envelope, size = await read_head(stream.reader, self._count_received)
+            envelope, size = await read_head(stream.reader, expect_head)
         line.credential = envelope.credential or line.credential
         if reason := self._mismatch(envelope) or self.gate.refusal(stream.peer, line.credential):
             raise NotAdmitted(reason)
@@ -308,7 +322,9 @@ class Rpc:
         line.traffic = method.traffic
         if size > max_payload:
             raise BadData(f"a request of {size} bytes is over the limit of {max_payload}")
-        await line.paces.setdefault(method.name, Pace(method.rate)).spend()
+        total_rate = method.total_rate or _CALLERS_AT_FULL_RATE * method.rate
+        await self.intake.take_turn(stream.peer, method.name, method.rate, total_rate)
+        self.intake.hold(stream.peer, stream.abort, head_size + size)
         payload = await receive(stream, size, lambda: self._on_frame(stream.peer, bulk=False))
         self.bytes_received += size
         request = parse(method.request, {**envelope.body, "payload": payload})
@@ -316,4 +332,5 @@ class Rpc:
             reply, error = await handler(Caller(stream.peer, stream.address), request), None
         except (CallFailed, BadData, OSError) as refusal:
             reply, error = Message(), str(refusal)[:1000]
+        self.intake.hold(stream.peer, stream.abort, head_size + size + len(reply.payload))
         await self._send(line, method.traffic, reply, error=error)

@@ -33,7 +33,7 @@ class Welcome(Message):
     release: str = Field("", pattern=r"^[\w.+]{0,32}$")
 
 
-JOIN = Method("join", Message, Welcome, rate=1)
+JOIN = Method("join", Message, Welcome, rate=1, total_rate=8)
 JOIN_SECONDS = 25
 _JOIN_FILE_SECONDS = 3600
 

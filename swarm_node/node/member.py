@@ -41,8 +41,8 @@ class KeptRequest(Message):
     round: Count | None = None  # besides the latest ones
 
 
-STATUS = Method("status", Message, Message, rate=5)
-KEPT = Method("kept", KeptRequest, Message, "transfer", rate=2)
+STATUS = Method("status", Message, Message, rate=5, total_rate=20)
+KEPT = Method("kept", KeptRequest, Message, "transfer", rate=2, total_rate=8)
 MAX_REPORT_BYTES = 64 << 20
 _STATS_BYTES = 16 << 20
 
