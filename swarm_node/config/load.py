@@ -253,4 +253,5 @@ def _explain(error: ValidationError) -> str:
     cause = first["msg"].removeprefix("Value error, ").rstrip(".").replace("Input should", "it should")
     if isinstance(first["input"], dict):
         return f"Bad {key}: {cause}."
-    return f"{key} is {first['input']!r:.80}, but {cause}. Change it in the config, or with --set {key}=VALUE."
+    whole = ".".join(part for part in first["loc"] if isinstance(part, str))  # --set takes a list whole
+    return f"{key} is {first['input']!r:.80}, but {cause}. Change it in the config, or with --set {whole}=VALUE."

@@ -55,7 +55,7 @@ def test_a_prepared_mixture_says_how_often_each_source_is_read_and_can_be_weighe
     [
         ("a.txt, b.txt", "[1]", "so 2 and not 1. The sources are: a.txt, b.txt"),
         ("a.txt, b.txt", "[0, 0]", "no number above 0"),
-        ("a.txt, b.txt", "[1, -1]", "data.weights.1 is -1"),
+        ("a.txt, b.txt", "[1, -1]", "data.weights.1 is -1.* --set data.weights=VALUE"),
         ("a.txt, b.txt", "[1, much]", "data.weights.1 is 'much'"),
         ("", "[1]", "data.files is empty"),
         ("a.txt, one.jsonl", "[1, 1]", "one.jsonl holds chats, and the other data plain text"),
