@@ -1,18 +1,17 @@
 """Who hosts which stages. Every peer runs this on the same heartbeats and gets the same answer. No I/O.
 
-A span is `(lo, hi)` in stages. A peer gives each stage of its span `speed / cost of the span` tokens a second, and
-the swarm is as fast as its slowest stage.
+A span is `(lo, hi)` in stages. A peer gives each stage of its span as many tokens a second as both its device and its
+uplink allow, and the swarm is as fast as its slowest stage.
 """
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 Span = tuple[int, int]
 
 # A peer leaves a stage only if that stays this much faster than the slowest, so nobody has reason to move back.
 CLEAR_MARGIN = 1.25
-_SEARCHED = 10  # the search for a cover takes time exponential in its peers
+_SEARCH_STEPS = 5000  # the search for a cover would otherwise take time exponential in its peers
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,14 @@ class Volunteer:
     span: Span | None = None
     pinned: bool = False
     serving: bool = True  # and not still on its way to its span, or downloading it
+    cut_seconds: tuple[float, float] = (0, 0)  # of its uplink, for a token's activations and for its gradient
+    hands_over: bool = True  # it can pass a microbatch on before its span ends
+
+    def link_seconds(self, span: Span, stages: int) -> float:
+        return self.cut_seconds[0] * (span[1] < stages) + self.cut_seconds[1] * (span[0] > 0)
+
+    def rate(self, costs: Sequence[float], span: Span) -> float:
+        return 1 / max(sum(costs[span[0] : span[1]]) / self.speed, self.link_seconds(span, len(costs)))
 
     def choices(self) -> list[Span]:
         """The longest spans only: each cut costs the link more than balance could win back."""
@@ -29,8 +36,8 @@ class Volunteer:
         return [(lo, hi) for lo, hi in spans if lo == 0 or self.reach[lo - 1] < hi]
 
 
-def _with(rates: Sequence[float], costs: Sequence[float], speed: float, span: Span) -> list[float]:
-    share = speed / sum(costs[span[0] : span[1]])
+def _with(rates: Sequence[float], costs: Sequence[float], peer: Volunteer, span: Span, sign: int = 1) -> list[float]:
+    share = sign * peer.rate(costs, span)
     return [rate + share if span[0] <= stage < span[1] else rate for stage, rate in enumerate(rates)]
 
 
@@ -38,7 +45,7 @@ def throughputs(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> list[
     rates = [0.0] * len(costs)
     for _, peer in sorted(peers.items()):
         if peer.span:
-            rates = _with(rates, costs, peer.speed, peer.span)
+            rates = _with(rates, costs, peer, peer.span)
     return rates
 
 
@@ -58,7 +65,7 @@ def _spread(
     rates, chosen = throughputs(costs, peers), {}
     for name in sorted(waiting, key=lambda name: (name not in fixed, -waiting[name].speed, name)):
         spans = [fixed[name]] if name in fixed else waiting[name].choices()
-        options = {span: _with(rates, costs, waiting[name].speed, span) for span in spans}
+        options = {span: _with(rates, costs, waiting[name], span) for span in spans}
         chosen[name] = max(options, key=lambda span: sorted(options[span]))
         rates = options[chosen[name]]
     return chosen
@@ -66,26 +73,54 @@ def _spread(
 
 def _cover(stages: int, hosted: set[int], waiting: Mapping[str, Volunteer]) -> dict[str, Span] | None:
     """Spans that leave no gap. Where memory is tight, the order in which peers line up decides whether they fit."""
+    longest = {name: max(hi - lo for lo, hi in peer.choices()) for name, peer in waiting.items()}
+    dead_ends = set[tuple[int, tuple[str, ...]]]()
 
-    @functools.cache
     def search(start: int, names: tuple[str, ...]) -> dict[str, Span] | None:
-        gap = next((stage for stage in range(start, stages) if stage not in hosted), None)
-        if gap is None:
+        gaps = [stage for stage in range(start, stages) if stage not in hosted]
+        if not gaps:
             return {}
-        for name in names:
-            reach = waiting[name].reach
+        gap = gaps[0]
+        if (gap, names) in dead_ends or len(dead_ends) > _SEARCH_STEPS or len(gaps) > sum(longest[n] for n in names):
+            return None
+        unlike = {tuple(waiting[name].reach): name for name in reversed(names)}
+        for reach, name in sorted(unlike.items(), key=lambda item: (longest[item[1]] - item[0][gap] + gap, item[1])):
             others = tuple(other for other in names if other != name)
             if reach[gap] > gap and (rest := search(reach[gap], others)) is not None:
                 return rest | {name: (reach.index(reach[gap]), reach[gap])}
+        dead_ends.add((gap, names))
         return None
 
-    return search(0, tuple(sorted(waiting, key=lambda name: -sum(waiting[name].reach))[:_SEARCHED]))
+    return search(0, tuple(sorted(waiting)))
 
 
 def move(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> tuple[str, Span] | None:
-    """The one peer that should change its span now: the lowest id that can lift the slowest stage."""
+    """The one peer that should change its span now."""
     if assign(costs, peers):
         return None  # newcomers go first, and at no cost
+    if 0 in _hosts(len(costs), peers.values()) and (step := _change_places(costs, peers)):
+        return step
+    return _lift_the_slowest(costs, peers)
+
+
+def _change_places(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> tuple[str, Span] | None:
+    """A step towards a cover that moves which empty no stage cannot reach. The mover keeps its stages' state."""
+    hosted = {stage for peer in peers.values() if peer.pinned and peer.span for stage in range(*peer.span)}
+    cover = _cover(len(costs), hosted, {name: p for name, p in peers.items() if not p.pinned and p.choices()})
+    if not cover:
+        return None
+    trial = {name: replace(peer, serving=True) for name, peer in peers.items()}
+    for _ in range(3 * len(peers)):
+        if (step := _lift_the_slowest(costs, trial)) is None:
+            break
+        trial[step[0]] = replace(trial[step[0]], span=step[1])
+        if 0 not in _hosts(len(costs), trial.values()):
+            return None
+    return min(((name, span) for name, span in cover.items() if peers[name].span != span), default=None)
+
+
+def _lift_the_slowest(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> tuple[str, Span] | None:
+    """The move of the lowest id that can lift the slowest stage."""
     rates = throughputs(costs, peers)
     slowest = min(rates)
     hosts = _hosts(len(costs), peers.values())
@@ -94,11 +129,11 @@ def move(costs: Sequence[float], peers: Mapping[str, Volunteer]) -> tuple[str, S
     for name, peer in sorted(peers.items()):
         if peer.span is None or peer.pinned:
             continue
-        without, others = _with(rates, costs, -peer.speed, peer.span), _count(hosts, peer.span, -1)
+        without, others = _with(rates, costs, peer, peer.span, -1), _count(hosts, peer.span, -1)
         needed_at = [s for s in range(*peer.span) if peer.serving and serving[s] == 1]
         better = {}
         for span in peer.choices():
-            after, counts = _with(without, costs, peer.speed, span), _count(others, span, 1)
+            after, counts = _with(without, costs, peer, span), _count(others, span, 1)
             if any(hosts[s] and not counts[s] for s in range(len(costs))):
                 continue
             if any(not span[0] <= stage < span[1] for stage in needed_at):

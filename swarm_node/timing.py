@@ -24,10 +24,19 @@ ASSUMED_UPLINK = 2.5e6  # bytes a second
 ELEMENTS_A_SECOND = 5e6  # through the outer step's arithmetic, which measures 1.1e7 on one core
 HASHED_BYTES_A_SECOND = 20e6
 
+_LABEL_BYTES = 4
 _OWNER_SLOWNESS = 1.5  # an owner uploads twice: its delta, and its slice to everyone
 _CONTRIBUTOR_SLOWNESS = 3
 _HARMLESS_SECONDS = 5
 _HARMLESS_SHARE = 0.25  # of a round
+
+
+def boundary_bytes(run: Run) -> tuple[float, float]:
+    """What a token sends across a cut, forward and back."""
+    codecs, tokens = run.config.compression, run.config.microbatch_tokens
+    returning = [codecs.gradients, *[codecs.returned_activations] * run.model.reversible]
+    forward = tensors.sent_size(codecs.activations, run.boundary_shape) / tokens + _LABEL_BYTES
+    return forward, sum(tensors.sent_size(codec, run.boundary_shape) for codec in returning) / tokens
 
 
 def pin_seconds(size: int) -> float:
@@ -142,10 +151,9 @@ class Limits:
 
     def first_microbatch(self, stage: int) -> float:
         """For a microbatch's way from `stage` to the loss and back, before one has been timed."""
-        run, codecs = self._run, self._run.config.compression
-        stages = run.model.stages[stage:]
+        run, stages = self._run, self._run.model.stages[stage:]
         speed = min((peer.speed for peer in self._peers.values() if peer.speed and peer.span[1] > stage), default=0)
         compute = run.config.microbatch_tokens * sum(spec.cost for spec in stages) / speed if speed else 0
-        cut = sum(tensors.encoded_size(codec, run.boundary_shape) for codec in (codecs.activations, codecs.gradients))
+        cut = run.config.microbatch_tokens * sum(boundary_bytes(run))
         uplink = min([self._uplink, *(peer.uplink for peer in self._peers.values() if peer.uplink)])
         return 300 + 4 * (compute + len(stages) * cut / uplink)

@@ -1,5 +1,6 @@
 import itertools
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -38,7 +39,7 @@ def covered(peers):
 
 
 def settled(costs, peers):
-    """Make every move, checking that none empties a stage or comes back to an earlier placement."""
+    """Make every move, checking that none comes back to an earlier placement, or empties a stage of a whole model."""
     peers, seen = dict(peers), set()
     while step := move(costs, peers):
         name, span = step
@@ -47,7 +48,7 @@ def settled(costs, peers):
         assert span in peers[name].choices() and not peers[name].pinned
         seen.add(state)
         peers[name] = replace(peers[name], span=span)
-        assert covered(peers) >= before
+        assert covered(peers) >= before or len(before) < len(costs)
     assert len(seen) <= 3 * len(peers)
     return peers
 
@@ -89,18 +90,19 @@ def test_newcomers_cover_every_stage_whenever_that_is_possible():
         assert (len(covered(placed(costs, peers))) == len(costs)) == can_cover(len(costs), peers), seed
 
 
-def test_moves_end_and_never_empty_a_stage():
+def test_moves_end_and_never_slow_the_swarm():
     for seed in range(1000):
         rng, costs, peers = swarm(seed)
         start = scattered(rng, peers)
         assert min(throughputs(costs, settled(costs, start))) >= 0.99 * min(throughputs(costs, start)), seed
 
 
-def test_moves_close_every_gap_that_can_be_closed_where_stages_need_the_same_memory():
-    """With uneven stages, peers may have to change places, which single moves do not always find."""
+@pytest.mark.parametrize("uneven", [False, True])
+def test_moves_close_every_gap_that_can_be_closed(uneven):
+    """With stages that need unequal memory, peers may have to change places."""
     for seed in range(1000):
         rng = random.Random(seed)
-        costs = [1.0] * rng.randint(1, 10)
+        costs = [rng.choice([1, 1, 1.4, 2.5]) if uneven else 1.0 for _ in range(rng.randint(1, 10))]
         peers = {str(index): volunteer(rng, costs, 3) for index in range(1 + seed % 6)}
         end = settled(costs, scattered(rng, peers))
         assert (len(covered(end)) == len(costs)) == can_cover(len(costs), peers), seed
@@ -150,3 +152,24 @@ def test_a_working_host_stays_until_the_joiner_beside_it_serves(serving):
     peers = {"a": Volunteer(1, reach, (0, 1)), "joiner": Volunteer(9, reach, (0, 1), True, serving)}
     peers["slow"] = Volunteer(0.1, reach, (1, 2))
     assert move([1, 1], peers) == (("a", (1, 2)) if serving else None)
+
+
+def test_a_cover_is_found_among_many_peers_when_only_the_slowest_can_hold_the_first_stage():
+    weights = [5] + [1] * 29
+    reach = {
+        size: [max(hi for hi in range(lo, 31) if sum(weights[lo:hi]) <= size) for lo in range(30)] for size in (2, 5)
+    }
+    peers = {f"p{index:02}": Volunteer(10, reach[2], (1, 3)) for index in range(15)}
+    assert len(covered(settled([1] * 30, peers | {"slow": Volunteer(1, reach[5], (20, 25))}))) == 30
+
+
+def test_a_stage_is_as_fast_as_the_lesser_of_device_and_uplink():
+    home = Volunteer(100, [1, 2, 3], cut_seconds=(0.1, 0.3))
+    peers = {str(stage): replace(home, span=(stage, stage + 1)) for stage in range(3)}
+    assert throughputs([1, 1, 1], peers) == pytest.approx([10, 2.5, 1 / 0.3])
+    assert throughputs([1, 1, 1], {"whole": replace(home, span=(0, 3))}) == pytest.approx([100 / 3] * 3)
+
+
+def test_where_uplinks_are_the_limit_the_ends_get_half_as_many_hosts():
+    peers = {f"p{index:02}": Volunteer(100, [1, 2, 3, 4], cut_seconds=(1, 1)) for index in range(12)}
+    assert Counter(assign([1] * 4, peers).values()) == {(0, 1): 2, (1, 2): 4, (2, 3): 4, (3, 4): 2}

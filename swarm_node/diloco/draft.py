@@ -4,6 +4,7 @@ Only bad data earns a flag. A delta that is left out for any other reason is sti
 """
 
 import itertools
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,10 @@ from swarm_node.diloco.messages import MAX_DELTAS, MAX_GROUP, Part
 from swarm_node.roster.view import View
 from swarm_node.store.commit import Commit
 from swarm_node.store.deltas import Delta
+
+_ALIKE = 1.25  # uplinks that differ by less get one slice each
+_SLICES_AN_OWNER = 4
+_MOST_SLICES = 3 * _SLICES_AN_OWNER  # so that no peer gets the whole mean by boasting of its uplink
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,27 @@ def first_draft(
         leader,
         {author: deltas for author, (_, deltas) in chosen.items()},
         {author: part.model_copy(update={"tokens": credible[author]}) for author, part in parts.items()},
-        owners[:pieces] or [leader],
+        share_out({peer: view.beats[peer].uplink for peer in owners}, pieces) or [leader],
         flagged=frozenset(parts[author].holder for author in boastful),
     )
+
+
+def share_out(uplinks: Mapping[str, float], pieces: int) -> list[str]:
+    """The owner of each slice, so that all end their uploads together. An uplink that is not measured is 0."""
+    typical = statistics.median_low([rate for rate in uplinks.values() if rate] or [1])
+    rates = {peer: rate or typical for peer, rate in uplinks.items()}
+    if not rates or max(rates.values()) <= _ALIKE * min(rates.values()):
+        return list(rates)[:pieces]
+    count, owned = min(pieces, _SLICES_AN_OWNER * len(rates), MAX_GROUP), Counter[str]()
+
+    def seconds_with_one_more(peer: str) -> float:
+        """It sends what it does not own of its delta once, and what it owns of the mean to all others and a seed."""
+        share = (owned[peer] + 1) / count
+        return (1 - share + share * len(rates)) / rates[peer]
+
+    for _ in range(count):
+        owned[min((peer for peer in rates if owned[peer] < _MOST_SLICES), key=seconds_with_one_more)] += 1
+    return sorted(owned.elements())
 
 
 def _choose_holders(

@@ -108,7 +108,7 @@ class Leader:
     async def _ask_for_offer(self, peer: str) -> list[Delta] | None:
         view = self._board.view
         merged, seconds = self._parent.header.serials.get(peer, 0), view.limits.offer(peer)
-        request = OfferRequest(stage=self._stage, merged=merged, closing=view.closing)
+        request = OfferRequest(stage=self._stage, parent=self._parent.hash, merged=merged, closing=view.closing)
         try:
             if peer == self._me:
                 reply = await asyncio.wait_for(self._own_offer(request), seconds)

@@ -16,7 +16,8 @@ MAX_DELTAS = 4  # of one author and stage that wait to be merged; further work s
 
 class OfferRequest(Message):
     stage: Count
-    merged: Count = Field(description="The serial of the callee's last delta in the leader's commit.")
+    parent: Digest = Field(description="The leader's commit.")
+    merged: Count = Field(description="The serial of the callee's last delta in it.")
     closing: bool = Field(description="No round may follow, so seal everything.")
 
 

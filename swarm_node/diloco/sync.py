@@ -308,15 +308,20 @@ class StageSync:
         if self.held is None or self.trouble:
             raise Refused("it has nothing to offer")
         self._offered_on = self.held
-        waiting = sum(delta.serial > request.merged for delta in self.custody.own(self.held))
+        waiting = sum(delta.serial > request.merged for delta in self.custody.own(self._as_seen(self.held, request)))
         if self.contributor and waiting < (MAX_DELTAS if request.closing else 1):
             await self.seal(request.merged)
         if (held := self.held) is None:
             raise Refused("it has nothing to offer")
         before = self.custody.own(held)
-        offer = await self.custody.offer(held)
+        offer = await self.custody.offer(self._as_seen(held, request))
         self._discarded += sum(delta.tokens for delta in before if delta not in offer.deltas and held == self.held)
         return offer
+
+    def _as_seen(self, held: Commit, request: OfferRequest) -> Commit:
+        """A leader that is not on our commit may lack what it merged, and would skip that for good."""
+        parent = self._store.get(held.header.parent)
+        return parent if parent and request.parent != held.hash and parent.header.era == held.header.era else held
 
     async def accept(self, sender: str, request: Deltas) -> Receipt:
         if self.held is None or self.trouble or self._board.local.leaving:

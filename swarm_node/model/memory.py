@@ -9,9 +9,10 @@ from swarm_node.config.schema import Precision
 from swarm_node.model.layout import is_block_matrix, nf4_bytes
 from swarm_node.settings import Parallel
 
-MAX_IN_FLIGHT = 16
+IN_FLIGHT = (*range(1, 16), *range(16, 65, 4))  # the counts that are tried
 PIECE = 1 << 22  # elements that move between RAM and a device at once
 
+_IN_FLIGHT_A_HOP = 4  # on a home uplink, where a microbatch spends most of its time on links
 _OUTER_STEP_BUFFERS = 50 << 20
 # Three states of weights and momentum, the optimizer twice while it is replaced, and recent and spooled deltas.
 _DISK_BYTES_AN_ELEMENT = 3 * 8 + 2 * 8 + 10 + 4
@@ -214,10 +215,13 @@ class MemoryPlanner:
     def loads(self, lo: int, hi: int) -> list[Load]:
         """Every way to host a span, fastest first. Too few in flight leave a peer idle while the later ones work."""
         count, setting = len(self._stages), self._run.config.training.in_flight
-        enough = 1 if hi == count else setting or min(MAX_IN_FLIGHT, 2 + 2 * math.ceil((count - hi) / (hi - lo)))
+        hops = math.ceil((count - hi) / (hi - lo))
+        enough = (setting or min(IN_FLIGHT[-1], _IN_FLIGHT_A_HOP * hops)) if hops else 1
+        most = max(16, 2 * enough)  # the spare ones ride out jitter
+        counts = {n for n in IN_FLIGHT if (hi - lo == 1 or n > 1) and n <= most} | {setting or 16}
         loads = [
             Load(in_flight, recompute, lean, offload)
-            for in_flight in range(max(MAX_IN_FLIGHT, setting or 0), 1 if hi - lo > 1 else 0, -1)
+            for in_flight in sorted(counts, reverse=True)
             for lean in ((False, True) if self._devices == 1 else (False,))
             for recompute, offload in ((False, False), (True, False), (True, True))
         ]
@@ -238,6 +242,15 @@ class MemoryPlanner:
             if on_device <= memory and in_ram <= ram:
                 return load
         return None
+
+    def room_to_wait(self, lo: int, hi: int, load: Load, memory: int, ram: int) -> int:
+        """For a span that ends the model: how many microbatches fit beside its load while another peer has them."""
+        on_device, in_ram = self._waiting_bytes(self._stages[lo : hi - 1], False, load._replace(in_flight=1))
+        used = self.needs(lo, hi, load)
+        if self._device_type == "cpu":
+            on_device = in_ram = on_device + in_ram
+        each = zip((memory, ram), used, (on_device * _CUDA_SLACK, in_ram), strict=True)
+        return max(0, min((int((have - use) // need) for have, use, need in each if need), default=0))
 
     def lightest(self, lo: int, hi: int) -> Load:
         """The load that needs the least of a device."""

@@ -118,6 +118,14 @@ class Capacity:
         self._lighter_is_left = load != lightest if self.crew else saves_more
         return load
 
+    def may_hand_over(self, span: Span, load: Load) -> int:
+        """How many microbatches may be away at once, having left the span before its end."""
+        if span[1] < len(self._run.model.stages):
+            return load.in_flight
+        if self.crew or self._lightest:
+            return 0
+        return min(load.in_flight // 2, self._planner.room_to_wait(*span, load, self._memory, self._ram))
+
     def lighten(self) -> bool:
         """Whether a lighter load is left to try, which `load_for` then gives."""
         self._lightest = self._lighter_is_left

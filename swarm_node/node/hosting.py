@@ -7,6 +7,7 @@ from functools import partial
 from swarm_node import aio, timing
 from swarm_node.file_cache import FileCache
 from swarm_node.model.load import needed_files
+from swarm_node.model.memory import Load
 from swarm_node.node.capacity import Capacity
 from swarm_node.node.member import Member
 from swarm_node.pipeline.engine import Engine, Job, OneDevice, Passes
@@ -64,7 +65,7 @@ class Hosting:
         self._engine = engine
         try:
             await self._load(engine)
-            self._serve(job, engine.passes, load.in_flight)
+            self._serve(job, engine.passes, load)
             self._tasks.spawn(self._keep_optimizers_saved())
             self._tasks.spawn(self._keep_watch(engine))
             await self._tasks.failure()
@@ -86,9 +87,10 @@ class Hosting:
             if initial:
                 await sync.begin(replica)
 
-    def _serve(self, job: Job, passes: Passes, in_flight: int) -> None:
+    def _serve(self, job: Job, passes: Passes, load: Load) -> None:
         self.worker = Worker(job, passes, self._board, self._member.rpc, self._compute, self._meter, self)
-        self.worker.capacity = in_flight
+        self.worker.capacity = load.in_flight
+        self.worker.partners.allow(self._capacity.may_hand_over(self.span, load))
         for sync, replica in zip(self._syncs, self._replicas, strict=True):
             entered = partial(self.worker.entered.__getitem__, sync.stage)
             sync.attach(replica, self.reader.positions if sync.stage == 0 else dict, entered)
@@ -166,7 +168,9 @@ class Hosting:
         if not (worker and self._engine) or aio.now() - self._shrunk_at < 1 + (worker.service or 0):
             return  # those in flight fail together
         self._shrunk_at = aio.now()
-        if min(worker.capacity, worker.in_flight) > 2 and not worker.ends_model:
+        if worker.ends_model and worker.partners.handed_over:
+            worker.partners.allow(worker.partners.handed_over // 2)
+        elif min(worker.capacity, worker.in_flight) > 2 and not worker.ends_model:
             worker.capacity = max(2, min(worker.capacity, worker.in_flight) // 2)
         elif not self._engine.start_recomputing():
             if worker.capacity == 1 or worker.ends_model:

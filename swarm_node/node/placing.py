@@ -5,7 +5,6 @@ import logging
 
 from swarm_node import aio, placement
 from swarm_node.node.capacity import Capacity
-from swarm_node.node.status import volunteers
 from swarm_node.roster.board import Board
 
 log = logging.getLogger(__name__)
@@ -18,7 +17,7 @@ class Placer:
     def __init__(self, board: Board, capacity: Capacity) -> None:
         self._board = board
         self._capacity = capacity
-        self._costs = [stage.cost for stage in board.run.model.stages]
+        self._costs = board.view.costs
 
     async def choose(self, wanted: placement.Span | None) -> placement.Span:
         """This span, or the one that the swarm needs if this one does not fit."""
@@ -32,7 +31,7 @@ class Placer:
         while True:
             self._board.local.host(None, self._capacity.reach())
             await asyncio.sleep(_SETTLE_SECONDS)
-            if span := placement.assign(self._costs, volunteers(self._board.view)).get(self._board.me):
+            if span := placement.assign(self._costs, self._board.view.volunteers).get(self._board.me):
                 return span
             log.warning("No stage fits in the memory that is free; trying again in a minute.")
             await asyncio.sleep(_RETRY_MEMORY_SECONDS)
@@ -44,7 +43,7 @@ class Placer:
         while True:
             await asyncio.sleep(0.5 + len(self._board.view.beats) / 100)
             view = self._board.view
-            peers = volunteers(view)
+            peers = view.volunteers
             move = None if self._capacity.pinned or view.finished else placement.move(self._costs, peers)
             if move is None or move[0] != self._board.me:
                 since = aio.now()

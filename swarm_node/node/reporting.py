@@ -104,4 +104,7 @@ class Reporter:
             return view.obstacle
         if any(syncs[stage].serving is None for stage in range(*hosting.span)):
             return "catching up with the swarm"
+        if self._board.me in view.routes.idle:
+            advice = "leave out --blocks" if local.pinned else "it moves when other blocks need it"
+            return f"no other peer can hand microbatches over to its blocks; {advice}"
         return local.blocked or view.standstill or ""

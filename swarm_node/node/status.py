@@ -30,7 +30,7 @@ class ReplicaStatus(BaseModel):
 class StageStatus(BaseModel):
     blocks: tuple[int, int]
     replicas: list[ReplicaStatus]
-    tokens_per_second: float  # that its hosts could compute
+    tokens_per_second: float  # that its hosts could compute and send
     copies: int  # of its newest commit, seeds and backups included
     skipped: bool = False
     diagnostics: Diagnostics = Diagnostics()
@@ -99,21 +99,6 @@ class Status(BaseModel):
     most_expert_load: float | None = None
 
 
-def volunteers(view: View) -> dict[str, placement.Volunteer]:
-    return {
-        peer: placement.Volunteer(
-            beat.speed, beat.reach, beat.destination or beat.span, beat.pinned, _is_serving(view, peer)
-        )
-        for peer, beat in view.beats.items()
-        if beat.speed and not beat.is_broken and (beat.destination or not beat.leaving)
-    }
-
-
-def _is_serving(view: View, peer: str) -> bool:
-    beat = view.beats[peer]
-    return bool(beat.span and not beat.leaving and all(peer in view.replicas(stage) for stage in range(*beat.span)))
-
-
 def describe(
     view: View, run_id: str, join: str, recent: list[list[Commit]], names: dict[str, str], checkpoints: list[int]
 ) -> Status:
@@ -131,7 +116,7 @@ def describe(
     state = "finished" if view.finished else "waiting" if view.standstill else "training"
     rate = sum(report.tokens_per_second for report in sources) if state == "training" else 0
     total = run.config.training.total_tokens
-    rates = placement.throughputs([stage.cost for stage in run.model.stages], volunteers(view))
+    rates = placement.throughputs(view.costs, {p: v for p, v in view.volunteers.items() if p not in view.routes.idle})
     return Status(
         run=run_id,
         name=run.config.name,

@@ -31,6 +31,7 @@ class Outcome(Message):
     held: Seconds = 0
     latency: Seconds = 0
     service: Seconds = 0
+    room: Count = 0
     axes: OmittedAxes = b""
 
 

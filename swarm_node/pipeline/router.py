@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 _SMOOTHING = 0.2
@@ -32,6 +32,7 @@ class Timing:
     held: float  # this microbatch, from arrival to reply
     latency: float  # what `held` would be with no queue anywhere
     service: float  # its own compute for one microbatch
+    room: int = 1 << 30  # for this caller's microbatches, beside the other callers'
 
 
 @dataclass
@@ -41,6 +42,7 @@ class _Callee:
     network: float = 0
     queue: float = 0
     used: float = 0
+    owed: float = 0  # microbatches that its share as a partner calls for
     spacing: float | None = None  # between the microbatches that we send it
     longest: float = 0  # of its recent calls, answered or not
     answers: int = 0
@@ -68,7 +70,9 @@ class Router:
         self._random = random.Random(seed)
 
     def _slots(self, link: _Callee) -> int:
-        return _depth(link.latency, link.network, link.timing.service, self._per_step) if link.timing else 1
+        if link.timing is None:
+            return 1
+        return max(1, min(link.timing.room, _depth(link.latency, link.network, link.timing.service, self._per_step)))
 
     def _usable(self, peers: Iterable[str], now: float) -> dict[str, _Callee]:
         links = {peer: self._callees.setdefault(peer, _Callee()) for peer in peers}
@@ -80,12 +84,22 @@ class Router:
         soonest = min((link.finish(now) for link in links.values() if link.timing), default=math.inf)
         return {peer: link for peer, link in links.items() if link.finish(now) <= _TOLERATED_SLOWNESS * soonest}
 
-    def choose(self, peers: Iterable[str], now: float) -> str | None:
-        """The one expected to finish first among those with room, which is then counted as taken."""
+    def room(self, peer: str, now: float) -> int:
+        """How many may be away with it."""
+        return sum(map(self._slots, self._usable([peer], now).values()))
+
+    def choose(self, peers: Iterable[str], now: float, partners: Mapping[str, float] | None = None) -> str | None:
+        """One with room, which is then counted as taken: a partner by its share, or else the first to finish."""
         free = {peer: link for peer, link in self._usable(peers, now).items() if link.outstanding < self._slots(link)}
         if not free:
             return None
-        chosen = min(free, key=lambda peer: (free[peer].finish(now) + 1e-6) * self._random.uniform(1, 1.2))
+        if shares := {peer: share for peer, share in (partners or {}).items() if share and peer in free}:
+            for peer, share in shares.items():
+                free[peer].owed += share / sum(shares.values())
+            chosen = max(shares, key=lambda peer: free[peer].owed)
+            free[chosen].owed -= 1
+        else:
+            chosen = min(free, key=lambda peer: (free[peer].finish(now) + 1e-6) * self._random.uniform(1, 1.2))
         link = free[chosen]
         link.spacing = smooth(link.spacing, now - link.used) if link.timing else None
         link.outstanding += 1

@@ -1,6 +1,7 @@
 """Takes a microbatch through this peer's span and on to the next peer, and brings its gradient back."""
 
 import asyncio
+import contextlib
 import logging
 import math
 from collections import Counter
@@ -17,11 +18,13 @@ from swarm_node.pipeline.axes_exchange import AxesExchange
 from swarm_node.pipeline.engine import Job, Passes
 from swarm_node.pipeline.messages import MICROBATCH, Microbatch, Outcome
 from swarm_node.pipeline.meter import Meter
+from swarm_node.pipeline.partners import Partners
 from swarm_node.pipeline.payloads import Payloads
 from swarm_node.pipeline.router import Router, Timing, smooth
 from swarm_node.pipeline.span import Inputs, Reply
 from swarm_node.replica.compute import Compute, OutOfMemory, Priority, is_out_of_memory
 from swarm_node.roster.board import Board
+from swarm_node.routes import Partner
 from swarm_node.store.commit import Anchor
 
 log = logging.getLogger(__name__)
@@ -63,6 +66,7 @@ class Worker:
         self._run = board.run
         self._amendment = board.amendment
         self._router = Router(self._run.config.training.microbatches_per_step)
+        self.partners = Partners(board, job.span, self._router)
         self._loop = asyncio.get_running_loop()
         self._lo, self._hi = job.span
         self._passes = passes
@@ -71,16 +75,17 @@ class Worker:
         self._axes = AxesExchange(self._run.boundary_shape, calls)
         self._swarm_tokens = 0
         self._timed = 0
+        self._from = Counter[str]()  # microbatches in flight, by caller
 
     def window(self) -> int:
         """How many microbatches the first stage should have under way."""
         training, first = self._run.config.training, self._board.view.best[0]
         if self.ends_model:
-            return 2  # the second only waits its turn, so that the compute thread never does
+            return 2 + self.partners.handed_over  # the second waits its turn, so that the compute thread never does
         if training.in_flight or first is None:
             return min(training.in_flight or 1, self.capacity)
         servers = self._board.view.servers(self._next_stage([]), first.anchor)
-        return min(self._router.window(servers, self.service, aio.now()), self.capacity)
+        return min(self._router.window({*servers, *self.partners.shares}, self.service, aio.now()), self.capacity)
 
     def _next_stage(self, skip: list[int]) -> int:
         return layer_drop.next_stage(self._run, self._hi, [*skip, *self._board.view.gaps])
@@ -96,16 +101,25 @@ class Worker:
             return BUSY
         arrived = aio.now()
         request = await self._axes.restore(self._codecs.activations, request, caller.peer, request.seconds_left)
-        if request.stage == 0 or self.in_flight >= self.capacity:
+        # One that we handed over may come back for the rest of our span, and takes the memory that it left unused.
+        returning = self.partners.handed_over if request.stage > self._lo else 0
+        if request.stage == 0 or self.in_flight >= self.capacity + returning:
             return BUSY
-        outcome = await self.process(request, *self._payloads.read_request(request.payload))
+        self._from[caller.peer] += 1
+        try:
+            outcome = await self.process(request, *self._payloads.read_request(request.payload))
+        finally:
+            self._from -= Counter([caller.peer])
         if outcome.status != "done":
             return outcome
         if request.train:
             self._meter.witness(caller.peer, self._run.config.microbatch_tokens, self._board.view.round)
         service = self.service or 0
         timing = {"held": aio.now() - arrived, "latency": service + self._router.latency, "service": service}
-        return self._axes.shorten(self._codecs.gradients, outcome.model_copy(update=timing), caller.peer)
+        # A microbatch that is turned away has crossed its caller's uplink for nothing.
+        free = max(0, self.capacity - self.in_flight) // len({*self._from, caller.peer})
+        outcome = outcome.model_copy(update=timing | {"room": free + self._from[caller.peer]})
+        return self._axes.shorten(self._codecs.gradients, outcome, caller.peer)
 
     async def process(self, request: Microbatch, inputs: Inputs, targets: np.ndarray) -> Outcome:
         if not self._can_serve(request):
@@ -115,9 +129,7 @@ class Worker:
         self._swarm_tokens = max(known, min(request.swarm_tokens, known + self._run.config.diloco.tokens_per_round))
         self.in_flight += 1
         try:
-            run = self._to_the_end if self.ends_model else self._through_the_next
-            stages = layer_drop.taken(self._run, request.stage, self._hi, request.skip)
-            loss, reply, seconds = await run(request, stages, inputs, targets)
+            stages, (loss, reply, seconds) = await self._take_through(request, inputs, targets)
             if not (math.isfinite(loss) and 0 <= loss <= 1e6):
                 return NOT_FINITE
             if request.train:
@@ -138,6 +150,18 @@ class Worker:
         finally:
             self.in_flight -= 1
             self.freed.notify()
+
+    async def _take_through(
+        self, request: Microbatch, inputs: Inputs, targets: np.ndarray
+    ) -> tuple[list[int], tuple[float, Reply, float]]:
+        """The stages that it took here, and its loss, its reply and our seconds of compute."""
+        with self.partners.handing_over(request) as partner, contextlib.suppress(_NoRoute):
+            if partner:
+                stages = layer_drop.taken(self._run, request.stage, partner.stage, request.skip)
+                return stages, await self._through_the_next(request, stages, inputs, targets, partner)
+        stages = layer_drop.taken(self._run, request.stage, self._hi, request.skip)
+        run = self._to_the_end if self.ends_model else self._through_the_next
+        return stages, await run(request, stages, inputs, targets)
 
     def _record(self, stages: list[int], loss: float, loss_tokens: int, seconds: float) -> None:
         tokens = self._run.config.microbatch_tokens
@@ -168,16 +192,17 @@ class Worker:
         return float(loss), reply, seconds
 
     async def _through_the_next(
-        self, request: Microbatch, stages: list[int], inputs: Inputs, targets: np.ndarray
+        self, request: Microbatch, stages: list[int], inputs: Inputs, targets: np.ndarray, early: Partner | None = None
     ) -> tuple[float, Reply, float]:
         deadline = aio.now() + request.seconds_left
+        priority = Priority.BACKWARD if early else Priority.FORWARD  # a partner should not wait for our own work
         (flight, activations), forward_seconds = await self._compute.timed(
-            Priority.FORWARD, lambda: self._passes.forward(stages, inputs, request.train, targets)
+            priority, lambda: self._passes.forward(stages, inputs, request.train, targets)
         )
         try:
             payload = self._payloads.request(activations.numpy().data, targets)
             del activations
-            outcome = await self._call_next(request, payload, deadline)
+            outcome = await self._call_next(request, payload, deadline, early)
         except BaseException:
             self._compute.submit(lambda: self._passes.abandon(flight))
             raise
@@ -190,18 +215,20 @@ class Worker:
         )
         return outcome.loss, reply, forward_seconds + seconds
 
-    async def _call_next(self, request: Microbatch, payload: bytes, deadline: float) -> Outcome:
+    async def _call_next(self, request: Microbatch, payload: bytes, deadline: float, early: Partner | None) -> Outcome:
         """Try the next stage's replicas with the activations that we still hold."""
         last_start = min(deadline, aio.now() + _ROUTE_SECONDS + 20 * self._router.latency)
         failures, dead_ends = 0, dict[str, str]()
         while failures < _ATTEMPTS and aio.now() < last_start and not self.closed:
-            stage, anchor = self._next_stage(request.skip), self._anchor(request)
+            stage, anchor = early.stage if early else self._next_stage(request.skip), self._anchor(request)
             servers = [p for p in self._board.view.servers(stage, anchor) if p not in dead_ends]
+            if early:  # with no luck there, we go on ourselves
+                servers = [early.peer] if early.peer in servers and not failures else []
             if not servers:
                 break
-            peer = self._router.choose(servers, aio.now())
+            peer = self._router.choose(servers, aio.now(), self.partners.shares)
             if peer is None:
-                await self.freed.wait(0.05)
+                await self.freed.wait(max(0.05, (self.service or 0) / 4))
                 continue
             seconds = self._router.deadline(peer, self._board.view.limits.first_microbatch(stage))
             changes = {"stage": stage, "anchor": anchor, "seconds_left": min(seconds, max(0, deadline - aio.now()))}
@@ -240,7 +267,9 @@ class Worker:
         elif not request.train:
             self._router.release(peer)
         else:
-            self._router.answered(peer, aio.now() - started, Timing(reply.held, reply.latency, reply.service))
+            self._router.answered(
+                peer, aio.now() - started, Timing(reply.held, reply.latency, reply.service, reply.room)
+            )
             self._meter.witness(peer, self._run.config.microbatch_tokens, self._board.view.round)
         return reply
 

@@ -117,6 +117,7 @@ class Heartbeat(Message):
     destination: tuple[Count, Count] | None = Field(None, description="The span that it is leaving for.")
     uplink: Rate = Field(0, description="Bytes a second, once it has been full.")
     service: Seconds = Field(0, description="Its compute for one microbatch.")
+    hands_over: bool = Field(False, description="It can pass a microbatch on before its span ends.")
     stalled: bool = Field(False, description="Its compute thread has hung.")
     trouble: str = Field("", max_length=MAX_REASON, description="Why it cannot write to its folder.")
     blocked: str = Field("", max_length=MAX_REASON, description="Why the microbatches that it starts come to nothing.")

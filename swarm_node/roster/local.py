@@ -29,6 +29,7 @@ class LocalState:
         self.destination: tuple[int, int] | None = None
         self.uplink = 0.0
         self.service = 0.0
+        self.hands_over = False
         self.stalled = False
         self.trouble = ""
         self.blocked = ""
@@ -65,6 +66,7 @@ class LocalState:
                 destination=self.destination,
                 uplink=self.uplink,
                 service=self.service,
+                hands_over=self.hands_over,
                 stalled=self.stalled,
                 trouble=self.trouble,
                 blocked=self.blocked,
@@ -139,6 +141,10 @@ class LocalState:
 
     def set_speed(self, speed: float, service: float = 0) -> None:
         self.speed, self.service = speed, service
+        self._changed()
+
+    def set_hands_over(self, hands_over: bool) -> None:
+        self.hands_over = hands_over
         self._changed()
 
     def set_uplink(self, uplink: float) -> None:

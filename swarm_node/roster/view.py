@@ -1,13 +1,17 @@
 """The swarm at one moment, worked out from the heartbeats of those who are alive. No I/O."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
+from swarm_node import timing
 from swarm_node.config.run import Run
 from swarm_node.net.access import Orders
+from swarm_node.placement import Volunteer
 from swarm_node.roster.heartbeat import Heartbeat, Holding
+from swarm_node.routes import Routes, plan_routes
 from swarm_node.store.commit import Anchor, Tip
 from swarm_node.text import short
 from swarm_node.timing import Limits, Measured
@@ -71,6 +75,27 @@ class View:
     def limits(self) -> Limits:
         peers = {p: Measured(b.span, b.uplink, b.service, b.speed) for p, b in self.beats.items() if b.span}
         return Limits(self.run, peers, sum(b.report.tokens_per_second for b in self.beats.values() if b.hosts(0)))
+
+    @cached_property
+    def costs(self) -> list[float]:
+        return [stage.cost for stage in self.run.model.stages]
+
+    @cached_property
+    def volunteers(self) -> dict[str, Volunteer]:
+        found, (forward, backward) = {}, timing.boundary_bytes(self.run)
+        for peer, beat in self.beats.items():
+            if beat.speed and not beat.is_broken and (beat.destination or not beat.leaving):
+                stages = range(*beat.span) if beat.span and not beat.leaving else ()
+                serving = bool(stages) and all(peer in self.replicas(stage) for stage in stages)
+                # An uplink is measured once it has been full, so one that serves unmeasured is no limit.
+                uplink = beat.uplink or (math.inf if serving else timing.ASSUMED_UPLINK)
+                span, cut = beat.destination or beat.span, (forward / uplink, backward / uplink)
+                found[peer] = Volunteer(beat.speed, beat.reach, span, beat.pinned, serving, cut, beat.hands_over)
+        return found
+
+    @cached_property
+    def routes(self) -> Routes:
+        return plan_routes(self.costs, self.volunteers)
 
     def thin_links(self, stage: int, as_owners: bool = False) -> set[str]:
         """The stage's hosts whose uplinks would hold its outer step up."""

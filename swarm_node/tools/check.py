@@ -14,12 +14,12 @@ from swarm_node.model.describe import outline_model
 from swarm_node.model.memory import Load, MemoryPlanner
 from swarm_node.model.weights import comes_from_hub
 from swarm_node.text import size_text
+from swarm_node.timing import boundary_bytes
 from swarm_node.tools.fleet import GIB, Fleet
 from swarm_node.tools.forecast import (
     Forecast,
     Host,
     Limit,
-    boundary_bytes,
     delta_bytes,
     forecast,
     step_flops,
@@ -102,12 +102,22 @@ class Report:
 
 def check(config: RunConfig, fleet: Fleet | None = None) -> Report:
     """Raises the UserError that starting the run would raise for its model or tokenizer."""
+    run, from_seed = outline_run(config)
+    report = plan_run(run, fleet or Fleet(), seed_serves_weights=from_seed)
+    return replace(report, warnings=[advice, *report.warnings]) if (advice := advise(config)) else report
+
+
+def outline_run(config: RunConfig) -> tuple[Run, bool]:
+    """A run without its data, and whether its seed would serve pretrained weights."""
     tokenizer = load_tokenizer(config)
     spec, source = outline_model(config, max(tokenizer.get_vocab().values()) + 1, tokenizer.eos_token_id)
     run = Run.model_construct(config=config, model=spec)  # type: ignore[call-arg]
-    from_seed = source is not None and not comes_from_hub(source)
-    report = plan_run(run, fleet or Fleet(), seed_serves_weights=from_seed)
-    return replace(report, warnings=[advice, *report.warnings]) if (advice := advise(config)) else report
+    return run, source is not None and not comes_from_hub(source)
+
+
+def place_fleet(run: Run, fleet: Fleet) -> list[Host]:
+    fit = _Fit(run, fleet.ram)
+    return [fit.host(*peer) for peer in fit.place(fleet)]
 
 
 def plan_run(run: Run, fleet: Fleet, *, seed_serves_weights: bool = False) -> Report:
@@ -189,7 +199,14 @@ class _Fit:
     def place(self, fleet: Fleet) -> list[tuple[float, int, int]]:
         """Each card that hosts something, with its span, once all have joined together and stopped moving."""
         costs, sizes = [stage.cost for stage in self._run.model.stages], dict(enumerate(fleet.cards))
-        peers = {f"{number:04}": placement.Volunteer(fleet.flops, self.reach(size)) for number, size in sizes.items()}
+        forward, backward = (size / fleet.uplink for size in boundary_bytes(self._run))
+        alike = {
+            size: placement.Volunteer(
+                fleet.flops / self._slowdown(size), self.reach(size), cut_seconds=(forward, backward)
+            )
+            for size in set(fleet.cards)
+        }
+        peers = {f"{number:04}": alike[size] for number, size in sizes.items()}
         peers |= {name: replace(peers[name], span=span) for name, span in placement.assign(costs, peers).items()}
         for _ in range(_MOST_MOVES):
             if (move := placement.move(costs, peers)) is None:
@@ -197,6 +214,11 @@ class _Fit:
             peers[move[0]] = replace(peers[move[0]], span=move[1])
         placed = [(sizes[int(name)], *peer.span) for name, peer in peers.items() if peer.span]
         return sorted(placed, key=lambda peer: peer[1:])
+
+    def _slowdown(self, gigabytes: float) -> float:
+        """A real peer measures its speed, with whatever it recomputes."""
+        spans = placement.Volunteer(1, self.reach(gigabytes)).choices()
+        return max((self.host(gigabytes, *span).slowdown for span in spans), default=1)
 
     def host(self, gigabytes: float, lo: int, hi: int) -> Host:
         load = self._load(gigabytes, lo, hi)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from swarm_node.codecs import deltas, tensors
+from swarm_node.codecs import deltas
 from swarm_node.config.run import Run, StageSpec
 from swarm_node.model.layout import is_block_matrix
+from swarm_node.timing import boundary_bytes
 from swarm_node.tools.fleet import Fleet
 
 Limit = Literal["compute", "uplink", "latency"]
 
-_LABEL_BYTES = 4
 # An update reads and writes about 28 bytes a parameter. A gaming card does some 50 operations in the time of one.
 _UPDATE_FLOPS = 28 * 50
 _NEWTON_SCHULZ_STEPS = 5
@@ -44,14 +44,6 @@ class Forecast:
     outer_step_seconds: float
     upload: list[float]  # each host's, in bytes a second
     between_peers: float  # bytes a second, in all
-
-
-def boundary_bytes(run: Run) -> tuple[float, float]:
-    """What a token sends across a cut, forward and back."""
-    codecs, tokens = run.config.compression, run.config.microbatch_tokens
-    returning = [codecs.gradients, *[codecs.returned_activations] * run.model.reversible]
-    forward = tensors.sent_size(codecs.activations, run.boundary_shape) / tokens + _LABEL_BYTES
-    return forward, sum(tensors.sent_size(codec, run.boundary_shape) for codec in returning) / tokens
 
 
 def delta_bytes(run: Run) -> list[int]:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from swarm_node.diloco.draft import Draft, after_failures
+from swarm_node.diloco.draft import Draft, after_failures, share_out
 from tests.simulation.toys import part
 
 
@@ -36,3 +36,23 @@ def test_complaints_flag_nobody_and_each_leads_to_a_smaller_attempt(seed):
     assert not after.flagged and not after.refused
     assert len(after.owners) == len(before.owners) and not set(silent) & set(after.owners)
     assert len(after.holders) + len(set(after.owners)) < 2 * len(peers)
+
+
+def test_uplinks_that_are_alike_get_one_slice_each():
+    assert share_out({"a": 10, "b": 11, "unmeasured": 0}, 100) == ["a", "b", "unmeasured"]
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_slices_follow_the_uplinks_and_end_the_step_no_later_than_even_ones(seed):
+    rng = random.Random(seed)
+    uplinks = {f"peer{index}": rng.choice([20, 28, 50, 1000]) for index in range(rng.randint(2, 16))}
+    owners = share_out(uplinks, 1000)
+    shares = {peer: owners.count(peer) / len(owners) for peer in uplinks}
+
+    def seconds(shares):
+        return max((1 + share * (len(uplinks) - 1)) / uplinks[peer] for peer, share in shares.items())
+
+    even = seconds(dict.fromkeys(uplinks, 1 / len(uplinks)))
+    assert seconds(shares) < even if len(set(uplinks.values())) > 1 else seconds(shares) == even
+    assert all(shares[a] >= shares[b] for a in uplinks for b in uplinks if uplinks[a] > uplinks[b])
+    assert max(shares.values()) <= 3 / len(uplinks)

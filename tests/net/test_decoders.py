@@ -48,7 +48,7 @@ RECORDS = [
     Read(blob=BLOB, offset=1, size=1),
     Microbatch(stage=1, anchor=ORIGIN),
     Outcome(status="done", loss=1),
-    messages.OfferRequest(stage=0, merged=1, closing=False),
+    messages.OfferRequest(stage=0, parent="0" * 64, merged=1, closing=False),
     messages.Deltas(deltas=[DELTA]),
     messages.Plan(stage=0, era=0, height=1, last_slices=[DIGEST], parts={"p": PART}, index=0, count=1),
     messages.Receipt(held=True),

@@ -23,6 +23,7 @@ def take_terminal(name, output=False):
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     if output:
         os.dup2(terminal, 1)
+        sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
 
 
 @pytest.fixture

@@ -92,3 +92,17 @@ def test_a_round_trip_longer_than_any_guess_is_waited_for_after_a_few_tries():
     assert tries == 3
     router.answered("far", 2000, Timing(1999, 1999, 1))
     assert router.deadline("far", 300) >= 4000
+
+
+def test_partners_get_their_shares_and_others_only_what_they_have_no_room_for():
+    router, peers, sent = Router(8, 0), ["a", "b", "other"], Counter()
+    for now in range(100):
+        sent[peer := router.choose(peers, now, {"a": 0.75, "b": 0.25})] += 1
+        router.answered(peer, 1, Timing(0.5, 0.5, 0.5, room=2))
+    assert sent == {"a": 75, "b": 25}
+    assert Counter(router.choose(peers, 100, {"a": 0.75, "b": 0.25}) for _ in range(6)) == {
+        "a": 2,
+        "b": 2,
+        "other": 1,
+        None: 1,
+    }

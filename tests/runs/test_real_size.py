@@ -33,7 +33,7 @@ def test_a_goodbye_a_late_join_and_a_thin_uplink_discard_nothing(lab, swarm):
     def join(uplink):
         host = lab.public_host(delay_ms=25)
         host.shape(uplink, DOWNLINK)
-        return swarm.peer("0:2", "--stop-timeout", "15m", host=host, hook=partial(hooks.pace, 3))
+        return swarm.peer("0:8", "--stop-timeout", "15m", host=host, hook=partial(hooks.pace, 3))
 
     def reach(what, condition):
         status = swarm.status(condition, what, seconds=1200)

@@ -137,3 +137,13 @@ def test_the_faster_replica_of_a_later_stage_gets_more_microbatches(swarm):
     fast, slow = swarm.peer("1:2"), swarm.peer("1:2", hook=partial(hooks.slow_down, 6))
     tokens = accepted(swarm.rounds(4))
     assert tokens[fast.id] > 2 * tokens[slow.id] > 0
+
+
+def test_peers_in_whose_blocks_nobodys_end_are_handed_microbatches(swarm):
+    swarm.seed(layers(3))
+    whole, middle, last = swarm.peer("0:3"), swarm.peer("1:2"), swarm.peer("2:3")
+    status = swarm.contributing(whole, middle, last)
+    assert not any(peer["flagged_rounds"] or peer["discarded_tokens"] for peer in status["peers"])
+    middle.kill()
+    swarm.contributing(whole, last)
+    swarm.finish(3)

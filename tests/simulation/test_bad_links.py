@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 
+from swarm_node.diloco.messages import OfferRequest
 from swarm_node.net.rpc import CallFailed
 from tests.simulation.schedules import after_steps, recover
 from tests.simulation.test_scenarios import last_commit, reach
@@ -96,3 +97,16 @@ def test_a_full_disk_is_named_as_the_cause_of_a_standstill(play):
         )
 
     play(scenario, 0, spans=[(0, 1), (1, 2)], has_seed=True, rounds=20)
+
+
+def test_a_rival_leader_is_offered_the_delta_that_the_first_one_merged(play):
+    async def scenario(world):
+        await reach(world, 2)
+        sync = world.nodes["peer1"].syncs[0]
+        await world.until(lambda: "peer1" in sync.held.header.contributions, 60)
+        held, parent = sync.held.header, world.commits[sync.held.header.parent]
+        request = OfferRequest(stage=0, parent=parent.hash, merged=parent.header.serials["peer1"], closing=False)
+        assert held.serials["peer1"] in [delta.serial for delta in (await sync.offer(request)).deltas]
+        await stop_with_nothing_lost(world)
+
+    play(scenario, 0, spans=FOUR_REPLICAS, stages=1, rounds=30)

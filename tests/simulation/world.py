@@ -17,6 +17,7 @@ from tests.simulation.toys import MICROBATCH, ToyReplica
 
 
 class World:
+    node_type = Node
     tick = 0.25
     service = 0.1
     microbatches_at_once = 1
@@ -97,7 +98,7 @@ class World:
         return self.connected(a, b) and not (self.loop.is_frozen(b) or b.board.local.leaving or b.busy_until == np.inf)
 
     def start(self, name, span):
-        self.nodes[name] = Node(self, name, span)
+        self.nodes[name] = self.node_type(self, name, span)
         return self.nodes[name]
 
     def kill(self, name, wipe=False):
