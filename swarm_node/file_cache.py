@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Collection
+from pathlib import Path
 
 import numpy as np
 
@@ -42,6 +43,19 @@ class FileCache:
         beats = {peer: beat for peer, beat in self._board.view.beats.items() if peer != self._board.me}
         holders = sorted(beats, key=lambda peer: (not beats[peer].seed, 0 not in beats[peer].holdings))
         await self._transfer.fetch(self.files, blob, holders[:16])
+
+    async def weights(self, stage: int) -> dict[str, Path]:
+        """A stage's pretrained files, unless they come from the hub. Raises `Unavailable`."""
+        model = self._board.run.model
+        names = [] if model.hub else model.stages[stage].weight_files
+        blobs = {name: model.files[name] for name in names if name in model.files}
+        try:
+            for blob in blobs.values():
+                if not await asyncio.to_thread(self.files.verify, blob):
+                    await self.get(blob)
+        except OSError as error:
+            raise Unavailable(str(error)) from error
+        return {name: self.files.path(blob) for name, blob in blobs.items()}
 
     async def stock(self, order: list[int], cache_bytes: int) -> None:
         """Fetch the shards that come next, as far as the run will read them."""

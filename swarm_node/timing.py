@@ -14,7 +14,7 @@ from swarm_node.config.run import Run
 SILENCE_SECONDS = 10  # with no heartbeat and no bytes from a peer, after which it has left
 STALL_SECONDS = 30  # in which a transfer moves no byte, after which it is tried again
 RETRY_PAUSES = (0.1, 0.5, 2)  # between the tries of one chunk
-LAP_SECONDS = 60  # after which a download chooses its holders afresh
+RECHOOSE_SECONDS = 15  # after which a download chooses its holders afresh
 POLL_SECONDS = 5  # after which a call about a long job answers with its progress
 TURN_SECONDS = 15  # that each node ahead in line gets to start leading
 CHECK_SECONDS = 1  # between two looks at a state that has told of no change

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from swarm_node import aio, timing
 from swarm_node.blobs import CHUNK_BYTES, Blob, index_file, sha256
+from swarm_node.download import Download, ReadAhead
 from swarm_node.net.rpc import Caller, CallFailed, Calls, Method, Refused
 from swarm_node.net.wire import Count, Message
 from swarm_node.store.blob_store import BlobStore
@@ -20,9 +21,8 @@ from swarm_node.store.blob_store import BlobStore
 T = TypeVar("T")
 
 _DIGEST_BYTES = 32
-# These fill a 100 Mbit/s link at 80 ms. The sender's window, and not they, bounds what queues on its uplink.
-_CHUNKS_OUTSTANDING = 4
-_CHUNKS_FROM_ONE_PEER = 8  # for all blobs together
+_SPREAD = 32  # holders, which fill 640 Mbit/s from home uplinks
+_RANGE_READS = 16
 
 
 class Read(Message):
@@ -47,7 +47,8 @@ class Transfer:
         self._calls = calls
         self._stores = stores
         self._is_alive = is_alive
-        self._slots: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
+        self._read_aheads: weakref.WeakValueDictionary[str, ReadAhead] = weakref.WeakValueDictionary()
+        self._downloads: dict[str, Download] = {}
         self._pinned: dict[str, float] = {}
         self._fetching: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         calls.serve(READ, self._serve)
@@ -92,7 +93,7 @@ class Transfer:
                 offset = offsets.popleft()
                 sink(offset - start, await self._read(peer, READ_DELTA, blob, offset, min(CHUNK_BYTES, stop - offset)))
 
-        await aio.every(work() for _ in range(min(_CHUNKS_OUTSTANDING, len(offsets))))
+        await aio.every(work() for _ in range(min(_RANGE_READS, len(offsets))))
 
     async def retrying(self, peer: str, call: Callable[[], Awaitable[T]]) -> T:
         """Makes a failed call again, a few times, unless the peer has refused it or has left."""
@@ -105,15 +106,23 @@ class Transfer:
             await asyncio.sleep(pause)
         return await call()
 
+    def _read_ahead(self, peer: str) -> ReadAhead:
+        return self._read_aheads.setdefault(peer, ReadAhead())
+
     async def _read(self, peer: str, method: Method[Read, Message], blob: Blob, offset: int, size: int) -> bytes:
-        return await self.retrying(peer, lambda: self._read_once(peer, method, blob, offset, size))
+        """Ahead of every download's chunks."""
+        read_ahead = self._read_ahead(peer)
+        async with read_ahead.turn():
+            started = aio.now()
+            data = await self.retrying(peer, lambda: self._read_once(peer, method, blob, offset, size))
+            read_ahead.took(aio.now() - started)
+            return data
 
     async def _read_once(self, peer: str, method: Method[Read, Message], blob: Blob, offset: int, size: int) -> bytes:
         expected = size or blob.chunks * _DIGEST_BYTES
         hashing = 0 if size else blob.size / timing.HASHED_BYTES_A_SECOND
         request = Read(blob=blob, offset=offset, size=size)
-        async with self._slots.setdefault(peer, asyncio.Semaphore(_CHUNKS_FROM_ONE_PEER)):
-            reply = await self._calls.call(peer, method, request, timing.STALL_SECONDS + hashing, expected)
+        reply = await self._calls.call(peer, method, request, timing.STALL_SECONDS + hashing, expected)
         if len(reply.payload) != expected:
             raise Refused("a chunk of the wrong size")
         self.bytes_fetched += expected
@@ -125,12 +134,9 @@ class Transfer:
         blob: Blob,
         holders: Collection[str] | Callable[[], Collection[str]],
         method: Method[Read, Message] = READ,
-        spread: int = 4,
+        spread: int = _SPREAD,
     ) -> None:
-        """Download from the first `spread` holders at once. Later ones stand in for those that fail.
-
-        A long download goes in laps, and each chooses afresh: a holder that lacked the blob may have it by now.
-        """
+        """Download from the first `spread` holders at once. Later ones stand in for those that fail."""
         current = holders if callable(holders) else lambda: holders
         async with self._fetching.setdefault(blob.digest, asyncio.Lock()):
             if store.has(blob):
@@ -141,41 +147,32 @@ class Transfer:
             path = store.partial(blob)
             path.parent.mkdir(exist_ok=True)
             path.touch()
-            have = await asyncio.to_thread(index_file, path)
-            missing = deque(i for i in range(blob.chunks) if _digest(have, i) != _digest(index, i))
+            have = await asyncio.to_thread(index_file, path) if path.stat().st_size else b""
+            missing = (i for i in range(blob.chunks) if _digest(have, i) != _digest(index, i))
             with path.open("r+b", buffering=0) as file:
 
-                async def draw_from(peer: str, failed: set[str], end: float) -> None:
-                    while missing and peer not in failed and aio.now() < end:
-                        chunk = missing.popleft()
-                        offset = chunk * CHUNK_BYTES
-                        try:
-                            data = await self._read(peer, method, blob, offset, min(CHUNK_BYTES, blob.size - offset))
-                            if sha256(data) != _digest(index, chunk):
-                                raise CallFailed("a chunk with the wrong hash")
-                        except CallFailed:
-                            missing.append(chunk)
-                            failed.add(peer)
-                            return
-                        if os.pwrite(file.fileno(), data, offset) != len(data):
-                            raise OSError(errno.ENOSPC, "No space left on device")
+                async def take(peer: str, chunk: int) -> None:
+                    offset = chunk * CHUNK_BYTES
+                    size = min(CHUNK_BYTES, blob.size - offset)
+                    data = await self.retrying(peer, lambda: self._read_once(peer, method, blob, offset, size))
+                    if sha256(data) != _digest(index, chunk):
+                        raise CallFailed("a chunk with the wrong hash")
+                    if os.pwrite(file.fileno(), data, offset) != len(data):
+                        raise OSError(errno.ENOSPC, "No space left on device")
 
-                async def take_turns(untried: deque[str], failed: set[str], end: float) -> None:
-                    while missing and untried and aio.now() < end:
-                        peer = untried.popleft()
-                        await aio.every(draw_from(peer, failed, end) for _ in range(_CHUNKS_OUTSTANDING))
-
-                failed: set[str] = set()
-                while missing:
-                    left, end = len(missing), aio.now() + timing.LAP_SECONDS
-                    untried = deque(peer for peer in current() if peer not in failed)
-                    if not untried:
-                        raise Unavailable(f"nobody supplied {left} chunks of {blob.digest[:12]}")
-                    await aio.every(take_turns(untried, failed, end) for _ in range(spread))
-                    if len(missing) < left and aio.now() >= end:
-                        failed.clear()
+                download = self._downloads[blob.digest] = Download(missing, CHUNK_BYTES, self._read_ahead, take)
+                try:
+                    if not await download.run(current, spread):
+                        raise Unavailable(f"nobody supplied {download.bytes_left():,} bytes of {blob.digest[:12]}")
+                finally:
+                    del self._downloads[blob.digest]
                 file.truncate(blob.size)
             store.adopt(path, blob, index)
+
+    def bytes_left(self, blob: Blob) -> int | None:
+        """Of a download whose chunks are being asked for."""
+        download = self._downloads.get(blob.digest)
+        return download.bytes_left() if download else None
 
     async def _fetch_small(
         self, store: BlobStore, blob: Blob, holders: Collection[str], method: Method[Read, Message]

@@ -86,7 +86,7 @@ async def test_a_chunk_that_fails_once_is_read_again(swarm):
 
 
 async def test_a_long_download_goes_back_to_a_holder_that_lacked_the_blob_at_first(swarm, monkeypatch):
-    monkeypatch.setattr(aio, "now", lambda: swarm.served["a"] * timing.LAP_SECONDS / 2)
+    monkeypatch.setattr(aio, "now", lambda: swarm.served["a"] * timing.RECHOOSE_SECONDS / 2)
     late = swarm.peers["b"]
     late.store.remove(swarm.blob.digest)
 

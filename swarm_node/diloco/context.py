@@ -2,12 +2,24 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from swarm_node.blobs import Blob
 from swarm_node.diloco.arithmetic import Arithmetic
 from swarm_node.net.rpc import Calls
 from swarm_node.roster.board import Board
 from swarm_node.store.commits import CommitStore
 from swarm_node.transfer import Transfer
+
+
+class Origin(Protocol):
+    """Builds a stage's state of round 0."""
+
+    def is_worth_building(self, stage: int) -> bool:
+        """Rather than downloading."""
+
+    async def build(self, stage: int) -> Blob:
+        """Into the store. Raises `Unavailable` if the swarm lacks a file for it, or `UserError`."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +28,7 @@ class Context:
     calls: Calls
     store: CommitStore
     transfer: Transfer
+    origin: Origin
     one_copy: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while a copy of a stage's weights is in RAM
 
     def sums(self, stage: int, amendment: int | None = None) -> Arithmetic:

@@ -1,4 +1,4 @@
-"""Getting a commit that others hold: by replaying deltas where that is less to download, else by fetching a state."""
+"""Getting a commit that others hold: by building and replaying where that is less to download, else by fetching it."""
 
 import asyncio
 import contextlib
@@ -9,9 +9,10 @@ import random
 from collections.abc import Awaitable, Callable
 
 from swarm_node import aio, timing
+from swarm_node.blobs import Blob
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.messages import HISTORY, MAX_HISTORY_BYTES, History, HistoryRequest
-from swarm_node.errors import BadData
+from swarm_node.errors import BadData, UserError
 from swarm_node.net.rpc import CallFailed, Refused
 from swarm_node.store.blob_store import UNREADABLE
 from swarm_node.store.commit import Commit, Tip
@@ -19,6 +20,8 @@ from swarm_node.store.commits import MAX_HISTORY, CommitStore
 from swarm_node.transfer import READ_DELTA, Unavailable
 
 log = logging.getLogger(__name__)
+
+_FRESH_STARTS = 3  # in a row; a link too thin to keep up with the rounds still has to finish some state
 
 
 def tell_history(store: CommitStore, request: HistoryRequest) -> History:
@@ -38,29 +41,80 @@ class Follower:
         self._context = context
         self._store = context.store
         self._stage = stage
+        self._origin: Blob | None = None  # as built here
+        self._cannot_build = False
+        self._building = asyncio.Lock()
+        self._fresh_starts = 0
 
     async def approach(self, tip: Tip, reached: Callable[[Commit], Awaitable[None]]) -> None:
         """Put `tip` or an ancestor of it in the store, reporting each commit on the way; or raise `Unavailable`.
 
         A state may take many rounds to download. Its holders keep it meanwhile, and the deltas that follow it, so
-        the next call replays those.
+        the next call replays those. A download that a newer state overtakes is given up, and nothing is reported.
         """
         if (known := self._store.get(tip.hash)) and self._store.is_whole(known):
             return await reached(known)
         chain, whole = await self._history(tip)
-        base = self._store.get(chain[-1].header.parent)
         deltas = sum(part.blob.size for commit in chain for part in commit.header.slices)
+        base, steps = self._store.get(chain[-1].header.parent), chain
+        if await self._rebuild(chain[-1], chain[0].header.state.size - deltas):
+            base, steps = chain[-1], chain[:-1]
+            if not steps:
+                return await reached(base)
         if base and self._store.is_whole(base) and (deltas <= chain[0].header.state.size or self._has_milestone(chain)):
             with contextlib.suppress(Unavailable):
-                for commit in reversed(chain):
+                for commit in reversed(steps):
                     await self._replay(base, commit)
                     await reached(base := commit)
                 return
         blobs = self._store.blobs
         begun = (c for c, held in zip(chain, whole, strict=True) if held and blobs.partial(c.header.state).exists())
         commit = next(begun, chain[0])
-        await self._download(commit)
-        await reached(commit)
+        if await aio.first(self._download(commit), self._until_overtaken(commit, chain[0])):
+            self._fresh_starts += 1
+            blobs.partial(commit.header.state).unlink(missing_ok=True)
+        else:
+            self._fresh_starts = 0
+            await reached(commit)
+
+    async def _until_overtaken(self, commit: Commit, sample: Commit) -> bool:
+        """Until a newer state is less to download than the rest of this one with the deltas that follow it.
+
+        A node's states arrive one by one, so rounds can pass before this one's turn comes.
+        """
+        state, delta = commit.header.state, sum(part.blob.size for part in sample.header.slices)
+        while True:
+            await asyncio.sleep(timing.CHECK_SECONDS)
+            best, left = self._context.board.view.best[self._stage], self._context.transfer.bytes_left(state)
+            rounds = best.height - commit.header.height if best else 0
+            if left and rounds > 0 and left + rounds * delta > state.size and self._fresh_starts < _FRESH_STARTS:
+                return True
+
+    async def build_origin(self) -> Blob:
+        async with self._building:
+            if self._origin is None or not self._store.blobs.has(self._origin):
+                self._origin = await self._context.origin.build(self._stage)
+            return self._origin
+
+    async def _rebuild(self, commit: Commit, saved_bytes: int) -> bool:
+        """Whether a commit is of round 0 and could be built here. Processors may round it differently."""
+        state = commit.header.state
+        # Pretrained files that come through the swarm can be as large as the state.
+        if commit.header.height or saved_bytes < state.size or self._cannot_build or self._origin not in (None, state):
+            return False
+        if not (self._origin or self._context.origin.is_worth_building(self._stage)):
+            return False
+        try:
+            self._store.note(self._stage, built := await self.build_origin())
+        except (Unavailable, UserError) as error:
+            log.info("Stage %d: round 0 cannot be built here, so its weights come from others. %s", self._stage, error)
+            self._cannot_build = True
+            return False
+        if built != state:
+            log.info("Stage %d: round 0 comes out differently here, so its weights come from others.", self._stage)
+            return False
+        await asyncio.to_thread(self._store.add, commit)
+        return True
 
     def _has_milestone(self, chain: list[Commit]) -> bool:
         """Whether a seed would jump over one by fetching the newest state."""

@@ -21,7 +21,7 @@ from swarm_node.net.rpc import Refused
 from swarm_node.roster.heartbeat import MAX_DEPOSITORS, Holding
 from swarm_node.store.blob_store import UNREADABLE
 from swarm_node.store.commit import Anchor, Commit, Tip, child, genesis
-from swarm_node.store.state import state_sizes, write_state
+from swarm_node.store.state import state_sizes
 from swarm_node.transfer import Unavailable
 
 log = logging.getLogger(__name__)
@@ -74,10 +74,9 @@ class StageSync:
         self.contributor = None
         self.publish()
 
-    async def begin(self, replica: Trainable) -> None:
-        """Make round 0 from a replica's initial weights, unless the run is known to be past it."""
-        weights, _, _ = await replica.snapshot()
-        state = await asyncio.to_thread(write_state, self._store.blobs, len(weights), [weights])
+    async def begin(self) -> None:
+        """Make round 0, unless the run is known to be past it. Raises what `Origin.build` does."""
+        state = await self._follower.build_origin()
         if self.held is None and self._board.view.highest_round == 0:
             commit = genesis(self.stage, state)
             await asyncio.to_thread(self._store.add, commit)

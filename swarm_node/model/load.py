@@ -1,8 +1,10 @@
 """Builds one stage of a run, allocating nothing of the others."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from torch import nn
@@ -10,14 +12,15 @@ from torch import nn
 from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision
 from swarm_node.errors import UserError
-from swarm_node.model import nf4
+from swarm_node.model import hub, nf4
 from swarm_node.model.device import DTYPES
 from swarm_node.model.lora import add_adapters, seed_adapters, targets_of
+from swarm_node.model.memory import PIECE
 from swarm_node.model.piecewise import pretrained_blocks, take_tensors
 from swarm_node.model.pretrained import load_pretrained
 from swarm_node.model.routers import Routers, find_routers
 from swarm_node.model.seeding import materialise
-from swarm_node.model.skeleton import Model, make_config, make_skeleton, prune, trained_parameters
+from swarm_node.model.skeleton import Model, building, make_config, make_skeleton, prune, trained_parameters
 from swarm_node.model.stage import Stage
 
 MAX_BLOCKS = 1024
@@ -103,12 +106,34 @@ def _load_adapted(run: Run, index: int, files: Mapping[str, Path], dtype: torch.
     return model
 
 
+@contextmanager
+def initial_weights(run: Run, index: int, files: Mapping[str, Path]) -> Iterator[Iterator[np.ndarray]]:
+    """A stage's trained weights at round 0, in flat pieces. Only one stage's are in memory at a time.
+
+    A LoRA run's base is not read.
+    """
+    spec, lora = run.model, run.config.model.lora
+    if spec.hub and not lora:
+        for name in spec.stages[index].weight_files:  # before others have to wait for us
+            hub.download(spec.hub.repo, spec.hub.revision, name)
+    with building():
+        if lora:
+            model = checked_skeleton(run, index)
+            add_adapters(model, lora, targets_of(spec.stages[index].layout))
+            seed_adapters(model, run.config.seed)
+        else:
+            model = load_base(run, index, files, torch.float32, initial=True)
+        tensors = [parameter.detach().reshape(-1) for parameter in trained_parameters(model).values()]
+        yield (piece.numpy() for tensor in tensors for piece in tensor.split(PIECE))
+
+
 def load_base(run: Run, index: int, files: Mapping[str, Path], dtype: torch.dtype, *, initial: bool) -> Model:
     """A stage's modules on the CPU, under the whole model's names and without adapters."""
     skeleton = checked_skeleton(run, index)
     if _reads_pretrained(run, index, initial):
         return load_pretrained(run.model, index, files, dtype)
-    return materialise(skeleton, run.config.seed, weights=initial or run.model.stages[index].frozen > 0)
+    with building():  # loading a pretrained model on another thread would turn torch's initialisers off
+        return materialise(skeleton, run.config.seed, weights=initial or run.model.stages[index].frozen > 0)
 
 
 def checked_skeleton(run: Run, index: int) -> Model:

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import TypeVar
 
 from swarm_node import aio, timing
 from swarm_node.file_cache import FileCache
-from swarm_node.model.load import needed_files
 from swarm_node.model.memory import Load
 from swarm_node.node.capacity import Capacity
 from swarm_node.node.member import Member
@@ -26,6 +27,18 @@ log = logging.getLogger(__name__)
 _WATCH_SECONDS = 1
 _SAVE_SECONDS = 30
 _SAVE_SHARE = 0.01  # of the time, at most
+
+
+T = TypeVar("T")
+
+
+async def _once_files_come(work: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        try:
+            return await work()
+        except Unavailable as error:
+            log.info("Waiting for the pretrained weights: %s.", error)
+            await asyncio.sleep(10)
 
 
 class Hosting:
@@ -81,11 +94,10 @@ class Hosting:
             self.worker, self._engine, self._replicas = None, None, []
 
     async def _load(self, engine: Engine) -> None:
-        fresh = [sync.held is None and self._board.view.highest_round == 0 for sync in self._syncs]
-        for sync, initial in zip(self._syncs, fresh, strict=True):
-            self._replicas.append(replica := await self._load_stage(engine, sync.stage, initial))
-            if initial:
-                await sync.begin(replica)
+        for sync in [sync for sync in self._syncs if sync.held is None and self._board.view.highest_round == 0]:
+            await _once_files_come(sync.begin)
+        for sync in self._syncs:
+            self._replicas.append(await self._load_stage(engine, sync.stage))
 
     def _serve(self, job: Job, passes: Passes, load: Load) -> None:
         self.worker = Worker(job, passes, self._board, self._member.rpc, self._compute, self._meter, self)
@@ -99,19 +111,12 @@ class Hosting:
             feeder = Feeder(self._board, self.worker, self.reader, self._cache, self._meter, lambda: first.serving)
             self._tasks.spawn(feeder.run())
 
-    async def _load_stage(self, engine: Engine, index: int, initial: bool) -> Handle:
-        run = self._member.run
-        blobs = {name: run.model.files[name] for name in needed_files(run, index, initial=initial)}
-        for name, blob in blobs.items():
-            while not await asyncio.to_thread(self._cache.files.verify, blob):
-                try:
-                    await self._cache.get(blob)
-                except (Unavailable, OSError) as error:
-                    log.info("Waiting for the pretrained weights in %s: %s.", name, error)
-                    await asyncio.sleep(10)
-        files = {name: self._cache.files.path(blob) for name, blob in blobs.items()}
+    async def _load_stage(self, engine: Engine, index: int) -> Handle:
+        """Its trained weights come later, from a commit."""
+        has_base = self._member.run.model.stages[index].frozen > 0
+        files = await _once_files_come(partial(self._cache.weights, index)) if has_base else {}
         optimizer = self._member.node.folder.optimizer(index)
-        weights = await self._compute.run(Priority.FORWARD, lambda: engine.load(index, files, initial, optimizer))
+        weights = await self._compute.run(Priority.FORWARD, lambda: engine.load(index, files, False, optimizer))
         return Handle(weights, self._compute)
 
     async def _keep_watch(self, engine: Engine) -> None:

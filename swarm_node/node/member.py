@@ -18,11 +18,13 @@ from swarm_node.config.run import Run
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.stages import StageSyncs
 from swarm_node.errors import BadData, UserError
+from swarm_node.file_cache import FileCache
 from swarm_node.net.access import Charter
 from swarm_node.net.address import JoinAddress
 from swarm_node.net.rpc import Caller, Method
 from swarm_node.net.wire import Count, Message
 from swarm_node.node.joining import JOIN, Node, Welcome, leads_to, read_address, stored_charter
+from swarm_node.node.origin import ModelOrigin
 from swarm_node.node.presence import Presence
 from swarm_node.node.status import Status, describe
 from swarm_node.roster.board import Board
@@ -79,7 +81,9 @@ class Member:
         self.roster = Roster(self.board, node.network, node.access, self.tasks)
         self.transfer = Transfer(self.rpc, [store.blobs, self.files], lambda peer: peer in self.board.view.beats)
         keep = self.run.config.checkpoints.keep if seed else 0
-        self.context = Context(self.board, self.rpc, store, self.transfer)
+        self.cache = FileCache(self.board, self.transfer, self.files)
+        origin = ModelOrigin(self.board, self.cache, store.blobs)
+        self.context = Context(self.board, self.rpc, store, self.transfer, origin)
         self.syncs = StageSyncs(self.context, keep)
         self.presence = Presence(node, self.roster)
         self._entries: dict[str, list[str]] = {}

@@ -12,7 +12,6 @@ from swarm_node import aio, placement, timing
 from swarm_node.diloco.leaving import HandOver
 from swarm_node.diloco.sync import StageSync
 from swarm_node.errors import UserError
-from swarm_node.file_cache import FileCache
 from swarm_node.model.device import choose_devices, device_name, limit_memory, measure_speed
 from swarm_node.model.nf4 import require_bitsandbytes
 from swarm_node.net.rpc import Caller
@@ -93,7 +92,7 @@ class Peer:
         # Several devices each have a process, and this one only waits for them.
         device = torch.device("cpu") if capacity.crew else capacity.devices[0]
         self._compute = Compute(device) if duty == 1 else PacedCompute(device, duty, hurry=lambda: self._quitting)
-        self._cache = FileCache(member.board, member.transfer, member.files)
+        self._cache = member.cache
         self._meter = Meter()
         self._hosting: Hosting | None = None
         self._hand_over = HandOver(member.context, member.syncs)

@@ -9,7 +9,6 @@ from swarm_node import aio
 from swarm_node.config.run import Run
 from swarm_node.config.schema import RunConfig
 from swarm_node.errors import UserError
-from swarm_node.file_cache import FileCache
 from swarm_node.node.joining import ensure_identity, listen_addresses, open_node, read_address, stored_charter
 from swarm_node.node.member import Member, find_run
 from swarm_node.node.organise import Organiser, create_run
@@ -160,10 +159,9 @@ class Seed:
 
     async def _copy_files_of(self, run: Run) -> None:
         member, data = self._member, run.data
-        cache = FileCache(self._board, member.transfer, member.files)
         for blob in (*data.tokenizer.values(), *run.model.files.values(), *(shard.blob for shard in data.in_swarm)):
             while not member.files.has(blob):
                 try:
-                    await cache.get(blob)
+                    await member.cache.get(blob)
                 except (Unavailable, OSError):
                     await asyncio.sleep(10)

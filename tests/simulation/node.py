@@ -18,12 +18,13 @@ from swarm_node.pipeline.health import FeedHealth
 from swarm_node.roster.board import Board
 from swarm_node.roster.heartbeat import Report
 from swarm_node.store.commits import CommitStore
+from swarm_node.store.state import write_state
 from swarm_node.transfer import Transfer
 from tests.simulation.loop import PROCESS
 
 
 class Node:
-    """From its start to its death. It is its own `Calls`. A seed has no span."""
+    """From its start to its death. It is its own `Calls` and `Origin`. A seed has no span."""
 
     def __init__(self, world, name, span):
         self.world, self.name, self.span = world, name, span
@@ -39,7 +40,7 @@ class Node:
         self.board.follow(world.orders_of(name))
         self.board.local.listen_at([], relay=False)
         self.transfer = Transfer(self, [self.store.blobs], lambda peer: peer in self.heard)
-        context = Context(self.board, self, self.store, self.transfer)
+        context = Context(self.board, self, self.store, self.transfer, self)
         self.syncs = StageSyncs(context, 0 if span else world.run.config.checkpoints.keep)
         self.hand_over = HandOver(context, self.syncs)
         self.spawn(self._start())
@@ -83,6 +84,13 @@ class Node:
     @property
     def discarded(self):
         return max(sync.discarded for sync in self.syncs)
+
+    def is_worth_building(self, stage):
+        return True
+
+    async def build(self, stage):
+        weights = self.world.initial_weights(stage)
+        return await asyncio.to_thread(write_state, self.store.blobs, len(weights), [weights])
 
     async def compute_is_free(self):
         """The outer step's jobs go before the next microbatch."""
@@ -133,7 +141,7 @@ class Node:
                 replica = self.replicas[sync.stage] = world.new_replica(self, sync.stage)
                 while sync.held is None and self.board.view.highest_round == 0:
                     with contextlib.suppress(OSError):
-                        await sync.begin(replica)
+                        await sync.begin()
                         break
                     await asyncio.sleep(1)
                 sync.attach(replica, dict, partial(self.entered.__getitem__, sync.stage))

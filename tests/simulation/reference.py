@@ -52,6 +52,9 @@ class ReferenceWorld(World):
     def new_replica(self, node, stage):
         return DriftingReplica(np.zeros(STAGE), node.compute_is_free)
 
+    def initial_weights(self, stage):
+        return np.zeros(STAGE)
+
     def idle_seconds(self):
         return 0
 

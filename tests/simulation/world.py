@@ -42,7 +42,7 @@ class World:
         return Link()
 
     def new_replica(self, node, stage):
-        return ToyReplica(self.initial_weights(stage), node.compute_is_free)
+        return ToyReplica(np.zeros(self.run.model.stages[stage].size), node.compute_is_free)
 
     def idle_seconds(self):
         return self.random.uniform(0.4, 1.4)

@@ -1,0 +1,46 @@
+"""Round 0 of a stage, built from the run's seed value or from its pretrained weights."""
+
+import torch
+
+from swarm_node import aio
+from swarm_node.blobs import Blob
+from swarm_node.file_cache import FileCache
+from swarm_node.model.device import free_memory
+from swarm_node.roster.board import Board
+from swarm_node.store.blob_store import BlobStore
+from swarm_node.store.state import state_sizes, write_state
+
+_QUICKER_TO_DOWNLOAD = 4 << 20  # bytes
+_IMPORTS_BYTES = 300 << 20  # transformers, which a seed may not have needed so far
+
+
+class ModelOrigin:
+    def __init__(self, board: Board, cache: FileCache, blobs: BlobStore) -> None:
+        self._board = board
+        self._cache = cache
+        self._blobs = blobs
+
+    def is_worth_building(self, stage: int) -> bool:
+        run = self._board.run
+        size, _ = state_sizes(run.model.stages[stage].size)
+        if size < _QUICKER_TO_DOWNLOAD or free_memory(torch.device("cpu")) < 2 * size + _IMPORTS_BYTES:
+            return False
+        if run.config.model.lora or not run.model.hub or self._board.local.seed:
+            return True
+        from swarm_node.model.hub import is_cached
+
+        # A shard may be much larger than the stage, so only one who needs it anyway goes to the hub.
+        begins = self._board.local.hosts(stage) and self._board.view.highest_round == 0
+        return begins or all(is_cached(run.model.hub, name) for name in run.model.stages[stage].weight_files)
+
+    async def build(self, stage: int) -> Blob:
+        run = self._board.run
+        files = await self._cache.weights(stage) if not run.config.model.lora else {}
+
+        def write() -> Blob:
+            from swarm_node.model.load import initial_weights
+
+            with initial_weights(run, stage, files) as weights:
+                return write_state(self._blobs, run.model.stages[stage].size, weights)
+
+        return await aio.in_daemon_thread(write)
