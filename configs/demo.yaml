@@ -13,7 +13,7 @@ training:
   microbatches_per_step: 2  # a replica's inner step
   lr: 3e-3
 diloco:
-  tokens_per_round: 38_400  # over the whole swarm
+  min_steps: 5              # of a replica, in a round; rounds also grow to suit the links
 compression:
   activations: uint8
   gradients: uint8

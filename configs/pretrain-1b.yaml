@@ -22,6 +22,6 @@ training:
   microbatches_per_step: 64
   lr: 6e-4
 diloco:
-  tokens_per_round: 20_000_000
+  tokens_per_round: 50_000_000
 compression:
   deltas: uint4

@@ -19,8 +19,6 @@ training:
   min_peers: 1
 diloco:
   tokens_per_round: 38400
-  outer_lr: 0.8
-  outer_momentum: 0.5
 compression:
   activations: uint8
   gradients: uint8

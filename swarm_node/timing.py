@@ -10,6 +10,7 @@ from functools import cached_property
 
 from swarm_node.codecs import deltas, tensors
 from swarm_node.config.run import Run
+from swarm_node.config.schema import RunConfig
 
 SILENCE_SECONDS = 10  # with no heartbeat and no bytes from a peer, after which it has left
 STALL_SECONDS = 30  # in which a transfer moves no byte, after which it is tried again
@@ -29,6 +30,21 @@ _OWNER_SLOWNESS = 1.5  # an owner uploads twice: its delta, and its slice to eve
 _CONTRIBUTOR_SLOWNESS = 3
 _HARMLESS_SECONDS = 5
 _HARMLESS_SHARE = 0.25  # of a round
+
+# Replicas train on through an outer step, but on weights that lack it. The longer that lasts, the worse they learn.
+AVERAGING_SHARE = 0.25  # of a round
+_FEWEST_ROUNDS = 20  # of a run, since few and long rounds cost loss too
+
+
+def round_tokens(config: RunConfig, tokens_per_second: float, averaging_seconds: float) -> int:
+    """The size of a round: as set, or long enough for its averaging to take only its share of the next."""
+    size = config.diloco.tokens_per_round
+    return max(size, fitting_round(config, tokens_per_second, averaging_seconds)) if config.diloco.fit_rounds else size
+
+
+def fitting_round(config: RunConfig, tokens_per_second: float, averaging_seconds: float) -> int:
+    most = config.training.total_tokens // _FEWEST_ROUNDS
+    return int(min(most, tokens_per_second * averaging_seconds / AVERAGING_SHARE))
 
 
 def boundary_bytes(run: Run) -> tuple[float, float]:
@@ -63,7 +79,8 @@ class Limits:
     def __init__(self, run: Run, peers: Mapping[str, Measured], tokens_per_second: float) -> None:
         self._run = run
         self._peers = peers
-        self._round_seconds = run.config.diloco.tokens_per_round / tokens_per_second if tokens_per_second else 0
+        self.round_tokens = round_tokens(run.config, tokens_per_second, self._averaging)
+        self._round_seconds = self.round_tokens / tokens_per_second if tokens_per_second else 0
         self._harmless = max(_HARMLESS_SECONDS, _HARMLESS_SHARE * self._round_seconds)
 
     @cached_property
@@ -90,6 +107,21 @@ class Limits:
 
     def _delta_bytes(self, elements: int) -> int:
         return deltas.encoded_size(self._run.config.compression.deltas, elements)
+
+    @cached_property
+    def _averaging(self) -> float:
+        """The median peer's upload in an outer step. A link that has never been full is no limit."""
+        seconds = [
+            2 * self._delta_bytes(self._elements(peer.span)) / peer.uplink if peer.uplink else 0
+            for peer in self._peers.values()
+        ]
+        return statistics.median_low(seconds or [0])
+
+    @cached_property
+    def largest_round(self) -> int:
+        """The size of a round if no peer ever waited. Unlike `round_tokens`, it does not shrink in a pause."""
+        rate = len(self._peers) * self._run.config.microbatch_tokens / self._service if self._service else 0
+        return max(self.round_tokens, round_tokens(self._run.config, rate, self._averaging))
 
     @cached_property
     def arithmetic(self) -> float:

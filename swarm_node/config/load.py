@@ -16,7 +16,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from swarm_node.config.schema import RunConfig
+from swarm_node.config.schema import SWITCHED_OFF_BY, RunConfig
 from swarm_node.errors import UserError
 
 MAX_CHARACTERS = 256 * 1024
@@ -108,6 +108,8 @@ def _apply(values: dict[str, Any], override: str) -> None:
     values.update(change)
     if names[0] == "training" and names[-1] in _RUN_LENGTHS and change[names[-1]] is not None:
         values.pop(_RUN_LENGTHS[names[-1]], None)
+    if names[0] == "diloco" and names[-1] in SWITCHED_OFF_BY:
+        values.pop(SWITCHED_OFF_BY[names[-1]], None)
 
 
 def _scalar(text: str) -> yaml.ScalarNode:

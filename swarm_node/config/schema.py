@@ -9,6 +9,13 @@ TensorCodec = Literal[PlainCodec, "uint2", "uint1"]
 DeltaCodec = Literal["fp32", "bf16", "fp16", "uint16", "uint8", "uint4", "uint2"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
+# To set one of these `diloco` keys is to turn off the switch that would adjust it.
+SWITCHED_OFF_BY = {
+    "outer_lr": "scale_outer_step",
+    "outer_momentum": "scale_outer_step",
+    "tokens_per_round": "fit_rounds",
+}
+
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -89,6 +96,16 @@ class DilocoConfig(Section):
     outer_lr: float = Field(0.8, gt=0)
     outer_momentum: float = Field(0.5, ge=0, lt=1)
     aggregate: Literal["mean", "robust"] = Field("robust", description="`robust` drops deltas that oppose the rest.")
+    scale_outer_step: bool = Field(True, description="Raise the rate and momentum with the replicas of each round.")
+    fit_rounds: bool = Field(True, description="Lengthen rounds until the measured links keep up with them.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keeps_what_is_set(cls, values: Any) -> Any:
+        # A stored config spells out every value, so a run from before these switches has them off.
+        if isinstance(values, dict):
+            return {SWITCHED_OFF_BY[key]: False for key in values if key in SWITCHED_OFF_BY} | values
+        return values
 
 
 class CompressionConfig(Section):

@@ -1,7 +1,7 @@
 """The outer step's sums. They stream through a stage piece by piece, and give the same bytes on every processor."""
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from swarm_node.codecs import deltas
 from swarm_node.config.run import Run
 from swarm_node.config.schema import DeltaCodec
 from swarm_node.diloco.messages import Part
+from swarm_node.diloco.rates import outer_rates
 from swarm_node.diloco.tally import DeltaTally
 from swarm_node.errors import BadData
 from swarm_node.store.blob_store import BlobStore
@@ -161,12 +162,15 @@ class Arithmetic:
         flagged = [author for author, bad in zip(parts, suspect, strict=True) if bad]
         return self._blobs.write(means()), flagged, leftover
 
-    def apply(self, parent: Blob, slices: Sequence[Blob]) -> Blob:
-        """One step of Nesterov momentum. Each multiply and add is its own operation: fused ones round differently."""
+    def apply(self, parent: Blob, slices: Sequence[Blob], tokens: Collection[int]) -> Blob:
+        """One step of Nesterov momentum, for contributions of these `tokens`.
+
+        Each multiply and add is its own operation: fused ones round differently.
+        """
         if not slices:
             return parent
         state = self.state(parent)
-        lr, decay = np.float32(self._config.outer_lr), np.float32(self._config.outer_momentum)
+        lr, decay = map(np.float32, outer_rates(self._config, tokens))
 
         def weights() -> Iterator[np.ndarray]:
             for piece, delta in self._decode(slices):

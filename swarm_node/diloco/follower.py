@@ -181,8 +181,9 @@ class Follower:
             for part in slices
         )
         sums = self._context.sums(self._stage, commit.header.amendment)
+        tokens = [part.tokens for part in commit.header.contributions.values()]
         try:
-            state = await asyncio.to_thread(sums.apply, parent.header.state, [part.blob for part in slices])
+            state = await asyncio.to_thread(sums.apply, parent.header.state, [part.blob for part in slices], tokens)
             self._store.note(self._stage, state)
         except BadData:
             state = None

@@ -219,8 +219,11 @@ class Leader:
     ) -> Commit | None:
         if anchor is None and not (draft.parts or draft.refused or self._board.view.amending):
             return None
+        # Work that was left out of the mean must not use up the run's tokens, or earn credit.
+        merged = {author: part for author, part in draft.parts.items() if author not in suspects}
+        means, tokens = [s.blob for s in slices], [part.tokens for part in merged.values()]
         try:
-            state = await asyncio.to_thread(self._sums.apply, self._parent.header.state, [s.blob for s in slices])
+            state = await asyncio.to_thread(self._sums.apply, self._parent.header.state, means, tokens)
         except BadData as error:
             if not await self._inputs_are_intact(slices):
                 return None
@@ -231,8 +234,6 @@ class Leader:
         self._context.store.note(self._stage, state)
         if not await self._inputs_are_intact(slices):  # afterwards, so that damage during the step is caught too
             return None
-        # Work that was left out of the mean must not use up the run's tokens, or earn credit.
-        merged = {author: part for author, part in draft.parts.items() if author not in suspects}
         positions: dict[int, int] = {}
         for delta in (delta for author in merged for delta in draft.deltas[author]):
             positions |= {shard: max(row, positions.get(shard, 0)) for shard, row in delta.positions.items()}

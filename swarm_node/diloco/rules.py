@@ -120,10 +120,10 @@ def _round_is_full(view: View, first: Tip) -> bool:
         return False
     if view.closing:
         return True
-    size, pending = config.diloco.tokens_per_round, view.tokens_this_round
+    size, pending = view.limits.round_tokens, view.tokens_this_round
     # Ending on multiples of the size keeps the heartbeats' delay from adding up over rounds.
     planned = (first.tokens + size // 2) // size * size + size - first.tokens
-    if pending < planned:
+    if pending < (planned if size == config.diloco.tokens_per_round else size):
         return False
     step_tokens = config.microbatch_tokens * config.training.microbatches_per_step
     enough = max(size, config.diloco.min_steps * step_tokens * max(len(view.replicas(s)) for s in view.stages))

@@ -12,7 +12,7 @@ from swarm_node.config.advice import advise
 from swarm_node.config.amendment import versions
 from swarm_node.config.load import differing_keys, load_config
 from swarm_node.config.run import DataSpec, Run
-from swarm_node.config.schema import RunConfig
+from swarm_node.config.schema import SWITCHED_OFF_BY, RunConfig
 from swarm_node.errors import UserError
 from swarm_node.net.access import MAX_ORDERS_BYTES, Charter, Orders
 from swarm_node.net.identity import Identity
@@ -34,12 +34,18 @@ def resolve_config(folder: Folder, path: Path | None, overrides: Sequence[str]) 
     stored = load_config(folder.config)
     config = load_config(path or folder.config, overrides)
     amended = folder.path.glob("config-[0-9]*.json")
-    if (keys := differing_keys(stored, config)) and config not in map(load_config, amended):
+    if (keys := _conflicts(stored, config)) and all(_conflicts(load_config(later), config) for later in amended):
         raise UserError(
             f"{folder.path} holds a run whose config differs in {', '.join(keys)}. "
             "Leave the config out to resume that run, change it with `swarm-node amend`, or use another --dir."
         )
     return stored
+
+
+def _conflicts(stored: RunConfig, given: RunConfig) -> list[str]:
+    """A run from before the `diloco` switches has them off, though its config file does not name them."""
+    unnamed = {f"diloco.{name}" for name in set(SWITCHED_OFF_BY.values()) - given.diloco.model_fields_set}
+    return [key for key in differing_keys(stored, given) if key not in unnamed]
 
 
 def create_run(config: RunConfig, folder: Folder, identity: Identity, progress: Callable[[int], None]) -> Charter:

@@ -175,7 +175,7 @@ class View:
         for peer, claim in claims.items():
             if (beat := self.beats.get(peer)) is None:
                 continue
-            if claim <= 2 * self.run.config.diloco.tokens_per_round + 16 * self.run.config.microbatch_tokens:
+            if claim <= 2 * self.limits.largest_round + 16 * self.run.config.microbatch_tokens:
                 continue
             others = [tokens for other, tokens in claims.items() if other != peer and tokens]
             typical = statistics.median_low(others) if others else 0

@@ -146,7 +146,7 @@ def plan_run(run: Run, fleet: Fleet, *, seed_serves_weights: bool = False) -> Re
         delta_bytes=sum(delta_bytes(run)),
         fleet=",".join(f"{count}x{size:g}GB" for size, count in Counter(fleet.cards).items()),
         peers=[fit.peer(count, *peer, uploads.get(peer)) for peer, count in Counter(placed).items()],
-        seed_disk_bytes=_seed_disk(run, seed_serves_weights),
+        seed_disk_bytes=_seed_disk(run, seed_serves_weights, outlook),
         warnings=_step_warnings(run),
     )
     if idle := len(fleet.cards) - len(placed):
@@ -270,12 +270,12 @@ def _token_bytes(run: Run) -> int:
     return 2 if run.model.vocab_size <= 1 << 16 else 4
 
 
-def _seed_disk(run: Run, serves_weights: bool) -> int:
+def _seed_disk(run: Run, serves_weights: bool, outlook: Forecast | None) -> int:
     config, stages, tokens = run.config, run.model.stages, _total_tokens(run) or 0
     # One more state than it keeps, as the oldest goes only once the newest is whole.
     count = max(2, config.checkpoints.keep) + 1
     if every := config.checkpoints.milestone_rounds:
-        count += tokens // config.diloco.tokens_per_round // every
+        count += tokens // int(outlook.round_tokens if outlook else config.diloco.tokens_per_round) // every
     states = count * _STATE_BYTES * sum(stage.size for stage in stages)
     data = 0 if config.data.prepared else tokens * _token_bytes(run)
     weights = _PRETRAINED_BYTES * sum(stage.frozen or stage.size for stage in stages) if serves_weights else 0
@@ -310,6 +310,27 @@ _REMEDIES: dict[Limit, str] = {
 }
 
 
+def _round_warnings(outlook: Forecast) -> list[str]:
+    share = outlook.outer_step_seconds * outlook.tokens_per_second / outlook.planned_round_tokens
+    too_short = outlook.fitting_round_tokens > 2 * outlook.planned_round_tokens
+    if outlook.round_tokens > 1.01 * outlook.planned_round_tokens:
+        finding = f"longer than a round, so rounds grow to {outlook.round_tokens:,.0f} tokens"
+    elif too_short:
+        finding = f"{share:.0%} of a round"
+    else:
+        return []
+    remedy = "Lower compression.deltas; the run is too short for longer rounds."
+    if outlook.fitting_round_tokens > outlook.round_tokens:
+        remedy = (
+            f"Raise diloco.tokens_per_round to about {round(outlook.fitting_round_tokens, -3):,.0f}, "
+            "or leave it out so that rounds follow the links."
+        )
+    return [
+        f"An outer step takes {outlook.outer_step_seconds:,.1f} s, {finding}. "
+        f"Replicas train on old weights meanwhile, which costs loss. {remedy}"
+    ]
+
+
 def _with_forecast(report: Report, run: Run, fleet: Fleet, hosts: list[Host], outlook: Forecast) -> Report:
     rate, total = outlook.tokens_per_second, _total_tokens(run)
     waits = [_join_seconds(run, fleet, host, outlook) for host in set(hosts)]
@@ -317,11 +338,7 @@ def _with_forecast(report: Report, run: Run, fleet: Fleet, hosts: list[Host], ou
     warnings = list(report.warnings)
     if len(hosts) < run.config.training.min_peers:
         warnings.append(f"Training does not start with {len(hosts)} peers. Lower training.min_peers.")
-    if outlook.round_tokens > 1.01 * outlook.planned_round_tokens:
-        warnings.append(
-            f"An outer step takes {outlook.outer_step_seconds:,.1f} s, longer than a round, so rounds grow to "
-            f"{outlook.round_tokens:,.0f} tokens. Raise diloco.tokens_per_round, or lower compression.deltas."
-        )
+    warnings += _round_warnings(outlook)
     if seed_download > fleet.seed_link or None in waits:
         warnings.append("Deltas come faster than the seed can take them. Raise diloco.tokens_per_round.")
     if (crowding := (seed_download + outlook.between_peers) / fleet.seed_link) > 1 and outlook.between_peers:

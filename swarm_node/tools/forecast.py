@@ -5,14 +5,15 @@ A stage's rate is the sum over its hosts, and the swarm is as fast as its slowes
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from swarm_node import timing
 from swarm_node.codecs import deltas
 from swarm_node.config.run import Run, StageSpec
 from swarm_node.model.layout import is_block_matrix
-from swarm_node.timing import boundary_bytes
 from swarm_node.tools.fleet import Fleet
 
 Limit = Literal["compute", "uplink", "latency"]
@@ -40,6 +41,7 @@ class Forecast:
     limited_by: Limit
     slowest_stage: int
     planned_round_tokens: float
+    fitting_round_tokens: float  # what `diloco.fit_rounds` would make it
     round_tokens: float  # more than planned, if an outer step takes longer than the round after it
     outer_step_seconds: float
     upload: list[float]  # each host's, in bytes a second
@@ -78,7 +80,7 @@ class _Costs:
 
 
 def _costs(run: Run, fleet: Fleet, hosts: Sequence[Host], replicas: Sequence[int]) -> list[_Costs]:
-    stages, (forward, backward) = run.model.stages, boundary_bytes(run)
+    stages, (forward, backward) = run.model.stages, timing.boundary_bytes(run)
     # Each stage is trained on only some of the microbatches if the run drops layers.
     work = [stage.cost * (1 - run.config.training.layer_drop * (i in run.droppable)) for i, stage in enumerate(stages)]
     steps = [step_flops(run, stage) / step_tokens(run) for stage in stages]
@@ -99,7 +101,7 @@ def _costs(run: Run, fleet: Fleet, hosts: Sequence[Host], replicas: Sequence[int
 def _windows(run: Run, fleet: Fleet, hosts: Sequence[Host], costs: Sequence[_Costs]) -> list[float]:
     """Tokens a second at which each host has all its microbatches waiting for the rest of the model."""
     count, tokens = len(run.model.stages), run.config.microbatch_tokens
-    hop = tokens * sum(boundary_bytes(run)) / fleet.uplink + fleet.round_trip
+    hop = tokens * sum(timing.boundary_bytes(run)) / fleet.uplink + fleet.round_trip
     to_the_end = [0.0] * (count + 1)
     for stage in reversed(range(count)):
         to_the_end[stage] = hop + min(
@@ -120,12 +122,16 @@ def forecast(run: Run, fleet: Fleet, hosts: Sequence[Host]) -> Forecast:
     replicas = list(map(len, serving))
     costs = _costs(run, fleet, hosts, replicas)
     windows = _windows(run, fleet, hosts, costs)
-    diloco = run.config.diloco
-    planned = max(diloco.tokens_per_round, diloco.min_steps * step_tokens(run) * max(replicas))
+    sizes = delta_bytes(run)
+    averaging = statistics.median_low(2 * sum(sizes[host.lo : host.hi]) / fleet.uplink for host in hosts)
+    shortest = run.config.diloco.min_steps * step_tokens(run) * max(replicas)
+
+    def planned(swarm_rate: float) -> int:
+        return max(shortest, timing.round_tokens(run.config, swarm_rate, averaging))
 
     def limits(index: int, swarm_rate: float) -> dict[Limit, float]:
         cost = costs[index]
-        outer = min(swarm_rate * cost.outer / planned, cost.outer_share * fleet.uplink)
+        outer = min(swarm_rate * cost.outer / planned(swarm_rate), cost.outer_share * fleet.uplink)
         link = (fleet.uplink - outer) / cost.sent if cost.sent else math.inf
         return {"compute": 1 / cost.seconds, "uplink": link, "latency": windows[index]}
 
@@ -150,14 +156,15 @@ def forecast(run: Run, fleet: Fleet, hosts: Sequence[Host]) -> Forecast:
         cause = min(own, key=own.__getitem__)
         held_back[cause] = held_back.get(cause, 0) + own[cause]
     outer_seconds = max(cost.outer / (cost.outer_share * fleet.uplink) for cost in costs)
-    round_tokens = max(planned, rate * outer_seconds)
+    round_tokens = max(planned(rate), rate * outer_seconds)
     passed = [own * rate / min(by_stage[host.lo : host.hi]) for host, own in zip(hosts, by_host, strict=True)]
     upload = [own * cost.sent + rate * cost.outer / round_tokens for own, cost in zip(passed, costs, strict=True)]
     return Forecast(
         tokens_per_second=rate,
         limited_by=max(held_back, key=held_back.__getitem__),
         slowest_stage=slowest,
-        planned_round_tokens=planned,
+        planned_round_tokens=planned(rate),
+        fitting_round_tokens=timing.fitting_round(run.config, rate, averaging),
         round_tokens=round_tokens,
         outer_step_seconds=outer_seconds,
         upload=upload,

@@ -9,7 +9,7 @@ from swarm_node.blobs import Blob
 from swarm_node.diloco import actions, rules
 from swarm_node.diloco.actions import DeliveryState, StageState, next_action, next_delivery
 from swarm_node.net.access import Orders
-from swarm_node.roster.heartbeat import Heartbeat, Holding
+from swarm_node.roster.heartbeat import Heartbeat, Holding, Report
 from swarm_node.roster.view import View
 from swarm_node.store.commit import child, genesis
 from tests.simulation.toys import toy_run
@@ -81,3 +81,27 @@ def test_limits_grow_with_the_stage_and_with_a_slower_link():
     assert small.rival_commit < 20 and 2 * delta_seconds < large.rival_commit < slow.rival_commit
     assert small.before_moving((0, 1), False) < 30 and large.before_moving((0, 1), False) > 20 * 60
     assert large.progress == slow.progress < 600, "a transfer fails for lack of progress, and not for its length"
+
+
+def fitted_view(tokens, uplink=20 * MBIT, rate=1000, rounds=10**8):
+    """The deltas take 425 s to average at 20 Mbit/s. A newcomer has just begun."""
+    report = Report(tokens_per_second=rate)
+    beats = {
+        peer: replica(tokens=own, uplink=uplink, report=report, service=0.01)
+        for peer, own in (("a", tokens), ("b", 10))
+    }
+    return View(toy_run(1, 10**9, rounds, "uint4", 100, fit_rounds=True), beats, Orders(format=1, run=""))
+
+
+def test_a_round_that_is_not_set_lasts_four_times_its_averaging_on_measured_links():
+    assert fitted_view(0).limits.round_tokens == pytest.approx(4 * 425 * 2000, rel=0.01)
+    assert rules.close_after(fitted_view(3_300_000), 0, FIRST.tip) is None
+    assert rules.close_after(fitted_view(3_500_000), 0, FIRST.tip) == 0
+    assert fitted_view(0, uplink=0).limits.round_tokens == 100
+    assert fitted_view(0, rounds=1000).limits.round_tokens == 100_000 / 20
+    assert view_of(a=replica(report=Report(tokens_per_second=1000))).limits.round_tokens == 100
+
+
+def test_a_long_rounds_work_is_believed_in_a_pause_and_a_boast_is_not():
+    assert fitted_view(3_400_000, rate=0).pending["a"] == 3_400_000
+    assert fitted_view(34_000_000, rate=0).pending["a"] == 10

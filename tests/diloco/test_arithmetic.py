@@ -55,7 +55,7 @@ def test_the_stored_format_and_the_outer_step_are_the_same_bytes_everywhere(tmp_
     commit, states = genesis(0, state), [state.digest]
     for salt in (3, 5):
         delta = fixed_uint8_delta(blobs, sums, salt)
-        state = sums.apply(state, [delta])
+        state = sums.apply(state, [delta], [salt])
         parts = {"peer": Contribution(offer=delta.digest, tokens=salt)}
         commit = child(
             commit, None, state, [Slice(blob=delta, owner="peer")], parts, ["other"], {0: salt}, {"peer": salt}
@@ -79,7 +79,7 @@ def test_outer_steps_are_nesterov_on_the_mean_weighted_by_tokens(tmp_path):
         for share in (sums.share(index, slices) for index in range(slices)):
             parts = {peer: delta.tobytes()[slice(*sums.byte_range(share))] for peer, delta in moved.items()}
             means.append(reduce(sums, share, parts, tokens)[0])
-        state = sums.apply(state, means)
+        state = sums.apply(state, means, tokens.values())
         mean = 0.75 * moved["a"] + 0.25 * moved["b"]
         momentum = 0.5 * momentum + mean
         weights -= 0.8 * (mean + 0.5 * momentum)
@@ -126,5 +126,5 @@ def test_a_step_that_overflows_writes_nothing(tmp_path):
     blobs, sums, state = begin(tmp_path, "fp32", 4)
     delta = blobs.write([np.full(4, 3e38, "<f4").tobytes()])
     with pytest.raises(BadData):
-        sums.apply(state, [delta])
+        sums.apply(state, [delta], [1])
     assert {path.name for path in tmp_path.iterdir()} == {state.digest, delta.digest}

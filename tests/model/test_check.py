@@ -94,6 +94,15 @@ def test_slow_outer_steps_lengthen_the_rounds_of_peers_with_no_cut():
     assert "At a cut" not in text_of(report, fleet)
 
 
+def test_rounds_that_are_not_set_follow_the_links_and_short_ones_get_a_size_to_use():
+    long_run, fleet = LONG_STEPS | {"total_tokens": 10**9}, Fleet((8,) * 4)
+    fitted = plan_run(make_run(training=long_run, diloco={}), fleet)
+    assert fitted.round_seconds == pytest.approx(4 * 2 * 6e6 / 2.5e6, rel=1e-3) and not fitted.warnings
+    [warning] = plan_run(make_run(training=long_run, diloco={"tokens_per_round": 120_000}), fleet).warnings
+    assert "70% of a round" in warning and "diloco.tokens_per_round to about 384,000" in warning
+    assert not plan_run(make_run(training=long_run, diloco={"tokens_per_round": 384_000}), fleet).warnings
+
+
 def test_no_forecast_outruns_a_card_or_a_link_and_more_of_either_never_slows_it():
     rng = random.Random(0)
     for _ in range(100):
