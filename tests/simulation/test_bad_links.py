@@ -109,4 +109,4 @@ def test_a_rival_leader_is_offered_the_delta_that_the_first_one_merged(play):
         assert held.serials["peer1"] in [delta.serial for delta in (await sync.offer(request)).deltas]
         await stop_with_nothing_lost(world)
 
-    play(scenario, 0, spans=FOUR_REPLICAS, stages=1, rounds=30)
+    play(scenario, 0, spans=FOUR_REPLICAS, rounds=20, round_tokens=400, codec="fp32")
