@@ -25,7 +25,7 @@ def decoded(store, blob):
 async def test_it_outlives_a_change_of_range_and_not_a_rollback(tmp_path, era, count):
     store, rng = CommitStore(tmp_path, 1), np.random.default_rng(0)
     board = Board(toy_run(1, PIECES * PIECE, codec="uint4"), "me", "", False, Orders(format=1, run=""))
-    reducer = Reducer(Context(board, None, store, None), 0)
+    reducer = Reducer(Context(board, None, store, None, None), 0)
 
     def delta(scale):
         return store.blobs.write(deltas.encode("uint4", rng.normal(0, scale, PIECE)) for _ in range(PIECES))

@@ -112,7 +112,7 @@ class NoPayloads:
         return b""
 
     def read_request(self, payload):
-        return b"", None
+        return b"", np.zeros(1)
 
     def reply_parts(self, payload):
         return []
@@ -151,7 +151,7 @@ class FleetNode(Node):
         for sync in syncs:
             replica = self.replicas[sync.stage] = world.new_replica(self, sync.stage)
             if sync.held is None:
-                await sync.begin(replica)
+                await sync.begin()
             sync.attach(replica, dict, partial(self.worker.entered.__getitem__, sync.stage))
         if span[0] == 0:
             self.spawn(Feeder(self.board, self.worker, EndlessRows(), None, self.meter, lambda: syncs[0].serving).run())
@@ -210,6 +210,9 @@ class FleetWorld(World):
 
     def new_replica(self, node, stage):
         return toys.ToyReplica(np.zeros(self.run.model.stages[stage].size), node.compute_is_free)
+
+    def initial_weights(self, stage):
+        return np.zeros(self.run.model.stages[stage].size)
 
     def latency(self):
         return self.fleet.round_trip / 2
