@@ -1,6 +1,7 @@
 """Which chunk to ask of which holder, and when. `transfer` does the asking."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
@@ -28,14 +29,18 @@ class ReadAhead:
         self._waiting: dict[asyncio.Future[None], Callable[[], int]] = {}
 
     @asynccontextmanager
-    async def turn(self, bytes_left: Callable[[], int] = int) -> AsyncIterator[None]:
-        """The job that is nearest its end goes first. So a slice passes a state, and states arrive one by one."""
+    async def turn(self, bytes_left: Callable[[], int] = int) -> AsyncIterator[Callable[[], None]]:
+        """The job that is nearest its end goes first. So a slice passes a state, and states arrive one by one.
+
+        It yields what to call once the read has succeeded.
+        """
         granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiting[granted] = bytes_left
         self._grant()
         try:
             await granted
-            yield
+            started, outstanding = aio.now(), self._outstanding
+            yield lambda: self._adapt(aio.now() - started, outstanding)
         finally:
             if self._waiting.pop(granted, None) is None:
                 self._outstanding -= 1
@@ -48,11 +53,12 @@ class ReadAhead:
             self._outstanding += 1
             granted.set_result(None)
 
-    def took(self, seconds: float) -> None:
+    def _adapt(self, seconds: float, outstanding: int) -> None:
         self.last_seconds, self._fastest = seconds, min(self._fastest, seconds)
-        if seconds > self._fastest + _SLACK_SECONDS:
-            self.size = max(_FEWEST_READS, self.size - 1)
-        elif self._waiting:
+        fitting = outstanding * (self._fastest + _SLACK_SECONDS) / seconds if seconds else _MOST_READS
+        if fitting < outstanding:
+            self.size = max(_FEWEST_READS, min(self.size, math.ceil(fitting)))
+        elif self._waiting and fitting >= self.size + 1:
             self.size = min(_MOST_READS, self.size + 1)
 
 
@@ -122,7 +128,7 @@ class Download:
             self._tasks.spawn(self._ask(peer, self._chosen[peer]))
 
     async def _ask(self, peer: str, read_ahead: ReadAhead) -> None:
-        async with read_ahead.turn(self.bytes_left):
+        async with read_ahead.turn(self.bytes_left) as succeeded:
             self._queued.remove(peer)
             if (chunk := self._next_for(peer)) is None:
                 return
@@ -134,7 +140,7 @@ class Download:
             try:
                 await self._take(peer, chunk)
                 self._missing.discard(chunk)
-                read_ahead.took(aio.now() - asked[peer])
+                succeeded()
             except CallFailed:
                 self._failed.add(peer)
             del asked[peer]

@@ -111,11 +111,9 @@ class Transfer:
 
     async def _read(self, peer: str, method: Method[Read, Message], blob: Blob, offset: int, size: int) -> bytes:
         """Ahead of every download's chunks."""
-        read_ahead = self._read_ahead(peer)
-        async with read_ahead.turn():
-            started = aio.now()
+        async with self._read_ahead(peer).turn() as succeeded:
             data = await self.retrying(peer, lambda: self._read_once(peer, method, blob, offset, size))
-            read_ahead.took(aio.now() - started)
+            succeeded()
             return data
 
     async def _read_once(self, peer: str, method: Method[Read, Message], blob: Blob, offset: int, size: int) -> bytes:

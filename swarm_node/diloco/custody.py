@@ -84,7 +84,8 @@ class Custody:
             while not (await transfer.retrying(custodian, ask)).held:
                 if transfer.bytes_served[custodian] > served:
                     served, advanced = transfer.bytes_served[custodian], aio.now()
-                elif aio.now() - advanced > self._context.board.view.limits.progress:
+                advanced = max(advanced, self._context.calls.bulk_times.sent.get(custodian, 0))
+                if aio.now() - advanced > self._context.board.view.limits.progress:
                     raise CallFailed("it reads nothing")
         except CallFailed as error:
             log.debug("stage %d: no deposit: %s", self._stage, error)

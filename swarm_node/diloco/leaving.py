@@ -27,6 +27,7 @@ class HandOver:
     def __init__(self, context: Context, syncs: StageSyncs) -> None:
         self._board = context.board
         self._transfer = context.transfer
+        self._bulk_times = context.calls.bulk_times
         self._syncs = syncs
 
     async def run(self) -> None:
@@ -36,7 +37,7 @@ class HandOver:
         while not all(map(self._is_done, self._syncs)) and rules.staying(self._board.view, self._board.me):
             if self._bytes_moved() > moved or any(sync.in_outer_step for sync in self._syncs):
                 moved, advanced = self._bytes_moved(), aio.now()
-            elif aio.now() - advanced > self._board.view.limits.progress:
+            elif aio.now() - max([advanced, *self._bulk_times.sent.values()]) > self._board.view.limits.progress:
                 return
             await self._board.changed.wait(_CHECK_SHARE * timing.CHECK_SECONDS)
 

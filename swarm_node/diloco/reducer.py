@@ -41,7 +41,8 @@ class Reducer:
         self._owed: Leftover = {}
         self._era = 0
         self._scratch: Scratch | None = None
-        self._bytes_read = 0
+        self._reading_from: list[str] = []
+        self._progress = 0
 
     def works_on(self, commit: Commit) -> bool:
         """Whether it has a slice of this commit's child."""
@@ -59,12 +60,17 @@ class Reducer:
             self._drop_unneeded_ranges()
         await asyncio.wait([job.task], timeout=timing.POLL_SECONDS)
         if not job.task.done():
-            return Reduced(progress=self._bytes_read)
+            self._progress += self._is_receiving()
+            return Reduced(progress=self._progress)
         if job.task.cancelled():
             raise Refused("that outer step is over")
         if (job.task.exception() or not job.task.result().blob) and self._jobs.get(key) is job:
             del self._jobs[key]  # so that asking again tries again
         return job.task.result()
+
+    def _is_receiving(self) -> bool:
+        times, since = self._context.calls.bulk_times.received, aio.now() - timing.STALL_SECONDS
+        return any(times.get(holder, since) > since for holder in self._reading_from)
 
     def _check(self, plan: Plan) -> None:
         if plan.amendment > self._context.board.amendment:
@@ -129,13 +135,16 @@ class Reducer:
 
         def keep(offset: int, data: bytes) -> None:
             extent.write(offset, data)
-            self._bytes_read += len(data)
+            self._progress += len(data)
 
+        self._reading_from.append(holder)
         try:
             await self._context.transfer.read_range(holder, blob, start, stop, keep)
         except CallFailed as error:
             log.debug("stage %d: no part: %s", self._stage, error)
             return None
+        finally:
+            self._reading_from.remove(holder)
         return extent.read
 
     def _confirm(self, era: int, committed: list[str]) -> None:

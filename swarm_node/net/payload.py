@@ -41,7 +41,9 @@ class Sender:
     def forget(self, peer: str) -> None:
         self._routes.pop(peer, None)
 
-    async def send(self, stream: Stream, kind: str, head: bytes, payload: bytes) -> None:
+    async def send(
+        self, stream: Stream, kind: str, head: bytes, payload: bytes, on_progress: Callable[[], None]
+    ) -> None:
         if not is_framed(len(payload)):
             await self._keep_to_the_cap(kind, len(head) + len(payload))
             return await _write(stream, head, payload)
@@ -75,6 +77,7 @@ class Sender:
                     load.deliver(stream.peer, frame.size, queued, frame.sent, now)
                 route.room.notify()
                 left -= frame.size
+                on_progress()
 
         self.gauge.start(aio.now())
         try:

@@ -5,7 +5,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from swarm_node import release
@@ -83,8 +83,18 @@ class Gate(Protocol):
     def refusal(self, peer: str, credential: bytes | None) -> str | None: ...
 
 
+@dataclass
+class BulkTimes:
+    """By peer, when a frame of a bulk reply last passed. On a crowded link one whole chunk can take minutes."""
+
+    sent: dict[str, float] = field(default_factory=dict)
+    received: dict[str, float] = field(default_factory=dict)
+
+
 class Calls(Protocol):
     """What the layers above need of the network. Simulations stand in for it."""
+
+    bulk_times: BulkTimes
 
     async def call(self, peer: str, method: Method[Q, R], request: Q, seconds: float, max_payload: int = 0) -> R: ...
 
@@ -108,6 +118,7 @@ class Rpc:
         self.bytes_sent: Counter[str] = Counter(pipeline=0, averaging=0, transfer=0, control=0)
         self.bytes_received = 0
         self.intake = Intake()
+        self.bulk_times = BulkTimes()
         self._dial = dial
         self._sender = Sender(upload_rate)
         self._heard: dict[str, float] = {}
@@ -158,6 +169,8 @@ class Rpc:
 
     def _on_frame(self, peer: str, bulk: bool) -> None:
         self._heard[peer] = now()
+        if bulk:
+            self.bulk_times.received[peer] = now()
         for timeout, seconds in self._bulk_deadlines[peer].items() if bulk else ():
             if not timeout.expired():
                 timeout.reschedule(now() + seconds)
@@ -181,6 +194,7 @@ class Rpc:
         self._drops[peer] += 1
         self._sender.forget(peer)
         self._heard.pop(peer, None)
+        self.bulk_times.received.pop(peer, None)
         self._close_idle(peer)
         for line in self._calling.get(peer, ()):
             line.stream.abort()
@@ -262,13 +276,17 @@ class Rpc:
             return ANOTHER_RUN
         return None
 
-    async def _send(self, line: _Line, traffic: Traffic, message: Message, **fields: Any) -> None:
+    async def _send(self, line: _Line, traffic: Traffic, message: Message, bulk: bool = False, **fields: Any) -> None:
+        def on_frame() -> None:
+            if bulk:
+                self.bulk_times.sent[line.stream.peer] = now()
+
         credential = None if line.used else self.gate.credential
         line.used = True
         body = message.model_dump(exclude_defaults=True)
         envelope = Envelope(version=VERSION, run=self.gate.run, credential=credential, body=body, **fields)
         head = frame_head(envelope, len(message.payload))
-        await self._sender.send(line.stream, traffic, head, message.payload)
+        await self._sender.send(line.stream, traffic, head, message.payload, on_frame)
         self.bytes_sent[traffic] += len(head) + len(message.payload)
 
     async def accept(self, stream: Stream) -> None:
@@ -289,6 +307,7 @@ class Rpc:
             lines.discard(line)
             if not lines:
                 del self._serving[stream.peer]
+                self.bulk_times.sent.pop(stream.peer, None)
 
     async def _turn_away(self, line: _Line, reason: str) -> None:
         log.debug("turned %s away: %s", short(line.stream.peer), reason)
@@ -333,4 +352,4 @@ class Rpc:
         except (CallFailed, BadData, OSError) as refusal:
             reply, error = Message(), str(refusal)[:1000]
         self.intake.hold(stream.peer, stream.abort, head_size + size + len(reply.payload))
-        await self._send(line, method.traffic, reply, error=error)
+        await self._send(line, method.traffic, reply, method.bulk, error=error)

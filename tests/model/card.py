@@ -216,6 +216,10 @@ class Card(TorchDispatchMode):
                 self.products |= kinds
         if func is aten._grouped_mm.default and (self.capability[0] not in (9, 10) or args[0].dtype != torch.bfloat16):
             self._wait()
+        if func is aten._linalg_eigh.default:  # it reads back whether it has converged
+            self._wait()
+        if func is aten.geqrf.default:  # meta has none
+            return torch.empty_like(args[0]), args[0].new_empty(min(args[0].shape))
         if func is aten.histc.default:  # meta has none for integers
             return args[0].new_empty(args[1])
         return func(*args, **kwargs) if func.is_view else _remembered(func, args, kwargs, tensors)

@@ -117,7 +117,9 @@ OPTIONS = {
 )
 def test_no_option_makes_a_microbatch_wait(option, load, tmp_path):
     card = exercise(small_run(tmp_path, **OPTIONS[option]), load, "bf16")
-    assert not card.waits and card.products == {torch.bfloat16}
+    # Renewing principal axes does wait: for every early microbatch, and in the end once in `axes.lifetime`.
+    assert set(card.waits) == ({"axes.py"} if option in ("uint2", "uint1") else set())
+    assert card.products == {torch.bfloat16}
 
 
 def test_measuring_a_codecs_error_makes_no_microbatch_wait(tmp_path, monkeypatch):

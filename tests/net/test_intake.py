@@ -1,6 +1,7 @@
 """The bounds for a node as a whole. The flood goes to a node that the test has started on loopback."""
 
 import asyncio
+import contextlib
 import random
 
 from swarm_node import aio
@@ -63,6 +64,11 @@ async def test_calls_are_paced_for_a_peer_and_in_all_and_peers_take_turns(monkey
     assert "late" in served and 100 <= len(served) <= 121 and served.count("flooder 0") <= 31
 
 
+async def closed(stream):
+    with contextlib.suppress(ConnectionError):
+        await stream.reader.read()
+
+
 async def test_a_node_whose_streams_are_flooded_still_answers_another_peer(keys, start):
     charter = charter_of(keys[0])
     server, flooder, other = [await start(key, gate(key, charter)) for key in keys]
@@ -76,7 +82,7 @@ async def test_a_node_whose_streams_are_flooded_still_answers_another_peer(keys,
         streams = [await flooder._dial(server.daemon.id) for _ in range(count)]
         for stream in streams:
             stream.writer.write(data)
-        ends = asyncio.as_completed([stream.reader.read() for stream in streams], timeout=30)
+        ends = asyncio.as_completed(list(map(closed, streams)), timeout=30)
         for _ in range(count - (19 if data == b"\0" else 4)):
             await next(ends)
         assert intake.streams <= 20 and intake.bytes <= intake.max_bytes

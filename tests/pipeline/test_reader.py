@@ -69,7 +69,7 @@ def test_a_small_source_gives_its_share_and_a_large_one_repeats_no_row_through_a
     async def scenario(board, shards, reader, take):
         before = await take(40)
         assert by_source(before) == pytest.approx([50, 150, 0], abs=2)
-        board.run = mixed_run([3, 0, 1])
+        board.runs.append(mixed_run([3, 0, 1]))
         after = await take(38)
         assert by_source(after) == pytest.approx([142, 0, 48], abs=3)
         large = [row for row in before + after if row[0] < 4]

@@ -13,7 +13,7 @@ from swarm_node.diloco.context import Context
 from swarm_node.diloco.leaving import HandOver
 from swarm_node.diloco.stages import StageSyncs
 from swarm_node.errors import BadData
-from swarm_node.net.rpc import Caller, CallFailed, Refused
+from swarm_node.net.rpc import BulkTimes, Caller, CallFailed, Refused
 from swarm_node.pipeline.health import FeedHealth
 from swarm_node.roster.board import Board
 from swarm_node.roster.heartbeat import Report
@@ -29,7 +29,7 @@ class Node:
     def __init__(self, world, name, span):
         self.world, self.name, self.span = world, name, span
         self.disk_full, self.hosting, self.amendment = False, None, None
-        self.link = world.new_link(span)
+        self.link, self.bulk_times = world.new_link(span), BulkTimes()
         self.service, self.busy_until = world.service, 0
         self.heard, self.handlers, self.calling, self.replicas, self.tasks = {}, {}, {}, {}, {}
         self.store = CommitStore(world.folder / name, len(world.run.model.stages))
@@ -255,6 +255,8 @@ class Node:
     async def _send(self, caller, method, request, reply, timer):
         size, now = getattr(request, "size", 0), aio.now()
         arrival = self.link.carry(size, caller.link, now) + self.world.latency()
+        if size:
+            self.bulk_times.sent[caller.name] = caller.bulk_times.received[self.name] = arrival
         if self.link.was_full(now):
             self.board.local.set_uplink(self.link.up)
         if method.bulk and arrival > timer.when():  # its bytes flow meanwhile, which starts the deadline again

@@ -2,8 +2,10 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 
+from swarm_node.diloco import follower
 from swarm_node.store.commit import reissue
 from tests.simulation.schedules import after_steps, chaos, recover
 
@@ -88,7 +90,7 @@ def test_a_joiner_whose_download_outlasts_rounds_catches_up_by_replay(play):
     async def scenario(world):
         await reach(world, 2)
         joiner, states, started = world.start("new", (0, 1)), set(), world.nodes["peer1"].board.view.round
-        call = joiner.call
+        call, joiner.is_worth_building = joiner.call, lambda stage: False
 
         async def slow_link(peer, method, request, *limits):
             if method.name == "read":
@@ -99,9 +101,22 @@ def test_a_joiner_whose_download_outlasts_rounds_catches_up_by_replay(play):
         joiner.call = slow_link
         await world.until(lambda: joiner.syncs[0].serving, 60)
         assert joiner.syncs[0].serving.tip.round >= started + 3
-        assert len(states) == 1
+        assert len(states) <= 1 + follower._FRESH_STARTS  # after these it finishes one, however old
         assert await recover(world) == "finished"
         assert last_commit(world, 0).header.credits["new"] > 0
+
+    play(scenario, 1, spans=[(0, 1), (0, 1)], has_seed=False, rounds=20, codec="uint8")
+
+
+def test_an_early_joiner_builds_round_0_and_downloads_no_state(play):
+    async def scenario(world):
+        world.initial_weights = lambda stage: np.ones(600)
+        await reach(world, 2)
+        joiner, methods = world.start("new", (0, 1)), set()
+        call = joiner.call
+        joiner.call = lambda peer, method, *rest: methods.add(method.name) or call(peer, method, *rest)
+        await world.until(lambda: joiner.syncs[0].serving, 60)
+        assert joiner.syncs[0].serving.tip.round >= 2 and "read-delta" in methods and "read" not in methods
 
     play(scenario, 1, spans=[(0, 1), (0, 1)], has_seed=False, rounds=20, codec="uint8")
 
