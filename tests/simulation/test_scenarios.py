@@ -105,7 +105,7 @@ def test_a_joiner_whose_download_outlasts_rounds_catches_up_by_replay(play):
         assert await recover(world) == "finished"
         assert last_commit(world, 0).header.credits["new"] > 0
 
-    play(scenario, 1, spans=[(0, 1), (0, 1)], has_seed=False, rounds=20, codec="uint8")
+    play(scenario, 1, spans=[(0, 1), (0, 1)], has_seed=False, rounds=40, codec="uint8")
 
 
 def test_an_early_joiner_builds_round_0_and_downloads_no_state(play):
