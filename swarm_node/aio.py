@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -121,6 +121,15 @@ async def every(works: Iterable[Awaitable[T]]) -> list[T]:
         return await asyncio.gather(*tasks)
     finally:
         await cancel(task for task in tasks if not task.done())
+
+
+async def wait_for_most(tasks: Collection["asyncio.Future[Any]"], patience: Callable[[float], float]) -> None:
+    """For more than half of the tasks, and then for the rest for `patience` of the seconds that those took."""
+    started, pending = now(), set(tasks)
+    while pending and 2 * len(pending) >= len(tasks):
+        _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+    if pending:
+        await asyncio.wait(pending, timeout=patience(now() - started))
 
 
 async def at_most(seconds: float, work: Awaitable[object]) -> None:

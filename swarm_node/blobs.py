@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 CHUNK_BYTES = 256 * 1024
+DIGEST_BYTES = 32
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -34,9 +35,15 @@ def index_of(chunks: Iterable[bytes | memoryview]) -> bytes:
     return b"".join(map(sha256, chunks))
 
 
-def index_file(path: Path) -> bytes:
+def index_file(path: Path, unit: int | None = None) -> bytes:
     with path.open("rb") as file:
-        return index_of(iter(lambda: file.read(CHUNK_BYTES), b""))
+        return index_of(iter(lambda: file.read(unit or CHUNK_BYTES), b""))
+
+
+def is_indexed(index: bytes, unit: int, offset: int, data: bytes) -> bool:
+    """Whether `data` is the whole units of a file from `offset` on, by the digests of that file's units."""
+    own, start = index_of(data[at : at + unit] for at in range(0, len(data), unit)), offset // unit * DIGEST_BYTES
+    return offset % unit == 0 and index[start : start + len(own)] == own
 
 
 def describe_file(path: Path) -> Blob:

@@ -41,7 +41,7 @@ class FileCache:
             except (OSError, BadData) as error:
                 log.debug("no shard from the run's URL: %s", error)
         beats = {peer: beat for peer, beat in self._board.view.beats.items() if peer != self._board.me}
-        holders = sorted(beats, key=lambda peer: (not beats[peer].seed, 0 not in beats[peer].holdings))
+        holders = sorted(beats, key=lambda peer: (peer not in self._board.view.seeds, 0 not in beats[peer].holdings))
         await self._transfer.fetch(self.files, blob, holders[:16])
 
     async def weights(self, stage: int) -> dict[str, Path]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from swarm_node.codecs import deltas, tensors
+from swarm_node.codecs import deltas, radial, tensors
 from swarm_node.config.run import Run
 from swarm_node.config.schema import RunConfig
 
@@ -52,7 +52,8 @@ def boundary_bytes(run: Run) -> tuple[float, float]:
     codecs, tokens = run.config.compression, run.config.microbatch_tokens
     returning = [codecs.gradients, *[codecs.returned_activations] * run.model.reversible]
     forward = tensors.sent_size(codecs.activations, run.boundary_shape) / tokens + _LABEL_BYTES
-    return forward, sum(tensors.sent_size(codec, run.boundary_shape) for codec in returning) / tokens
+    back = sum(tensors.sent_size(codec, run.boundary_shape) for codec in returning) / tokens
+    return forward, back + radial.is_sent(codecs.gradients) * tensors.encoded_size(radial.CODEC, (1, 1, 1))
 
 
 def pin_seconds(size: int) -> float:
@@ -152,6 +153,17 @@ class Limits:
     def leader_silence(self, group: Collection[str]) -> float:
         """For a leader to report any progress, before the next in line takes over."""
         return self.progress + max(map(self.offer, group), default=0)
+
+    def laggards(self, waited: float, is_last_round: bool) -> float:
+        """How much longer a transfer may make progress, once most like it have ended. Or a trickle halts the run.
+
+        Only the last round waits for thin links, since no later one would merge their work.
+        """
+        return self.progress + (self.outer_step + 2 * waited) * (20 if is_last_round else 1)
+
+    def leader_term(self, group: Collection[str], is_last_round: bool) -> float:
+        """For a whole outer step, however much progress its leader reports."""
+        return self.leader_silence(group) + 2 * self.outer_step + 2 * self.laggards(self.outer_step, is_last_round)
 
     def thin_links(self, peers: Collection[str], as_owners: bool) -> set[str]:
         """Those of a stage's peers whose upload would hold its outer step up. It is never more than half of them."""

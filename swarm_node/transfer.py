@@ -12,15 +12,16 @@ from typing import TypeVar
 from pydantic import Field
 
 from swarm_node import aio, timing
-from swarm_node.blobs import CHUNK_BYTES, Blob, index_file, sha256
+from swarm_node.blobs import CHUNK_BYTES, DIGEST_BYTES, Blob, index_file, sha256
+from swarm_node.config.schema import DeltaCodec
 from swarm_node.download import Download, ReadAhead
 from swarm_node.net.rpc import Caller, CallFailed, Calls, Method, Refused
 from swarm_node.net.wire import Count, Message
 from swarm_node.store.blob_store import BlobStore
+from swarm_node.store.deltas import piece_bytes
 
 T = TypeVar("T")
 
-_DIGEST_BYTES = 32
 _SPREAD = 32  # holders, which fill 640 Mbit/s from home uplinks
 _RANGE_READS = 16
 
@@ -29,6 +30,7 @@ class Read(Message):
     blob: Blob
     offset: Count = 0
     size: int = Field(0, ge=0, le=CHUNK_BYTES, description="0 asks for the digests of the chunks.")
+    pieces_of: DeltaCodec | None = Field(None, description="With a size of 0, asks for a delta's manifest instead.")
 
 
 READ = Method("read", Read, Message, "transfer", rate=2000, bulk=True)
@@ -37,6 +39,11 @@ READ_DELTA = Method("read-delta", Read, Message, "averaging", rate=2000, bulk=Tr
 
 class Unavailable(Exception):
     """No holder could supply a blob. What was downloaded of it is kept."""
+
+
+async def manifest_in(store: BlobStore, blob: Blob, codec: DeltaCodec) -> bytes:
+    unit = piece_bytes(codec)
+    return store.known_manifest(blob, unit) or await asyncio.to_thread(store.manifest, blob, unit)
 
 
 class Transfer:
@@ -74,6 +81,8 @@ class Transfer:
         store = next((store for store in self._stores if store.has(request.blob)), None)
         if store is None or request.offset + request.size > request.blob.size:
             raise Refused("it does not hold that")
+        if request.size == 0 and request.pieces_of:
+            return Message(payload=await manifest_in(store, request.blob, request.pieces_of))
         if request.size == 0:
             return Message(payload=await asyncio.to_thread(store.index, request.blob))
         self.bytes_served[caller.peer] += request.size
@@ -82,7 +91,7 @@ class Transfer:
     async def read_range(
         self, peer: str, blob: Blob, start: int, stop: int, sink: Callable[[int, bytes], None]
     ) -> None:
-        """Part of a delta, straight from its holder, whose stream is all that vouches for it.
+        """Part of a delta, straight from its holder. The caller checks it against the manifest.
 
         `sink` gets each chunk with its offset from `start`, in any order. Raises `CallFailed`.
         """
@@ -94,6 +103,13 @@ class Transfer:
                 sink(offset - start, await self._read(peer, READ_DELTA, blob, offset, min(CHUNK_BYTES, stop - offset)))
 
         await aio.every(work() for _ in range(min(_RANGE_READS, len(offsets))))
+
+    async def read_manifest(self, peer: str, blob: Blob, codec: DeltaCodec) -> bytes:
+        """Unchecked. Raises `CallFailed`."""
+        request, size = Read(blob=blob, pieces_of=codec), -(-blob.size // piece_bytes(codec)) * DIGEST_BYTES
+        seconds = timing.STALL_SECONDS + blob.size / timing.HASHED_BYTES_A_SECOND
+        reply = await self.retrying(peer, lambda: self._calls.call(peer, READ_DELTA, request, seconds, size))
+        return bytes(reply.payload)
 
     async def retrying(self, peer: str, call: Callable[[], Awaitable[T]]) -> T:
         """Makes a failed call again, a few times, unless the peer has refused it or has left."""
@@ -117,7 +133,7 @@ class Transfer:
             return data
 
     async def _read_once(self, peer: str, method: Method[Read, Message], blob: Blob, offset: int, size: int) -> bytes:
-        expected = size or blob.chunks * _DIGEST_BYTES
+        expected = size or blob.chunks * DIGEST_BYTES
         hashing = 0 if size else blob.size / timing.HASHED_BYTES_A_SECOND
         request = Read(blob=blob, offset=offset, size=size)
         reply = await self._calls.call(peer, method, request, timing.STALL_SECONDS + hashing, expected)
@@ -195,4 +211,4 @@ class Transfer:
 
 
 def _digest(index: bytes, chunk: int) -> bytes:
-    return index[chunk * _DIGEST_BYTES : (chunk + 1) * _DIGEST_BYTES]
+    return index[chunk * DIGEST_BYTES : (chunk + 1) * DIGEST_BYTES]

@@ -233,3 +233,33 @@ def pace(seconds):
         return original(*arguments)
 
     wrap("swarm_node.pipeline.span:StageChain._backpropagate", around)
+
+
+def turn_dishonest(how, after_round=3):
+    """`how` names a function of `simulation/dishonest.py`, or a way to falsify microbatches."""
+    from swarm_node.codecs import tensors
+    from tests.simulation import dishonest
+
+    def skip_blocks(sync):
+        wrap("swarm_node.model.stage:Stage.run_block", lambda original, *given: given[-1] + 0 * original(*given[-3:]))
+
+    def invent_gradients(sync):
+        async def process(original, worker, *given):
+            outcome, codec, shape = await original(worker, *given), "uint8", worker._run.boundary_shape
+            if not outcome.payload:
+                return outcome
+            true = torch.from_numpy(worker._payloads.gradient(outcome.payload))
+            noise = tensors.encode(codec, torch.randn(shape) * true.std())
+            return outcome.model_copy(update={"payload": noise.numpy().tobytes()})
+
+        wrap("swarm_node.pipeline.worker:Worker.process", process)
+
+    async def adopt(original, sync, commit):
+        await original(sync, commit)
+        if commit.tip.round >= after_round and sync.contributor and not turned:
+            turned.append(sync)
+            others = {"skip_blocks": skip_blocks, "invent_gradients": invent_gradients}
+            (others.get(how) or getattr(dishonest, how))(sync)
+
+    turned = []
+    wrap("swarm_node.diloco.sync:StageSync._adopt", adopt)

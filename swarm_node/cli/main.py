@@ -13,7 +13,7 @@ _COMMANDS: list[Callable[..., None]] = [
     *(nodes.local, nodes.seed, tools.status, tools.export, tools.evaluate, tools.generate),
     *(checks.check, tools.prepare, checks.doctor, nodes.health),
     *(orders.invite, orders.revoke, orders.ban, orders.unban, orders.pause, orders.resume, orders.stop),
-    *(orders.amend, orders.rollback),
+    *(orders.amend, orders.rollback, orders.invitations, orders.appoint),
 ]
 
 

@@ -1,5 +1,6 @@
 """The organiser's commands. Each signs something with the key in the first seed's folder."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,15 +26,35 @@ def _organiser(folder: Path) -> "Organiser":
 def invite(
     folder: options.Dir = options.SEED_DIR,
     expires: Annotated[str, Option(metavar="DURATION", help="Such as 12h or 30d.")] = "30d",
+    seats: Annotated[
+        int | None, Option(min=1, max=4096, help="How many identities it admits. Else any number.")
+    ] = None,
 ) -> None:
     """Print an invitation, for --invite."""
     seconds, organiser = options.duration(expires, "--expires"), _organiser(folder)
-    from swarm_node.net.access import make_token, token_id
+    from swarm_node.net.access import token_id
+    from swarm_node.node.invitations import issue
 
-    token = make_token(organiser.charter, organiser.identity, seconds)
+    token = issue(organiser, seconds, seats)
     if organiser.charter.run.config.access == "open":
         print("This run is open, so nobody needs an invitation.")
     print(f"Invitation {token_id(token)}, good for {expires}. Give the volunteer the next line, for --invite:\n{token}")
+
+
+def invitations(folder: options.Dir = options.SEED_DIR) -> None:
+    """List the invitations, and who holds their seats."""
+    organiser = _organiser(folder)
+    from swarm_node.node.invitations import issued
+
+    orders, listed = organiser.orders, issued(organiser)
+    for invitation in listed:
+        seated = orders.seated.get(invitation.id, [])
+        days = (invitation.expires - time.time()) / 86_400
+        state = "revoked" if invitation.id in orders.revoked else f"{days:.1f} days left" if days > 0 else "expired"
+        seats = f"{len(seated)} of {invitation.seats} seats taken" if invitation.seats else "any number of peers"
+        print("\n  ".join([f"{invitation.id}: {state}, {seats}", *seated]))
+    if not listed:
+        print("No invitation is on the list. `swarm-node invite` makes one.")
 
 
 def revoke(
@@ -50,13 +71,30 @@ def revoke(
     print(f"Revoked {name}.")
 
 
-def ban(peer: Peer, folder: options.Dir = options.SEED_DIR) -> None:
-    """Shut a peer out."""
-    organiser = _organiser(folder)
+def _check_id(peer: str) -> None:
     from swarm_node.net.libp2p import is_multiaddr
 
     if not (peer.isalnum() and len(peer) <= 64 and is_multiaddr(f"/p2p/{peer}")):
         raise UserError(f"{printable(peer)!r} is not a peer id. Copy the `peer` field from `swarm-node status --json`.")
+
+
+def appoint(
+    peer: Annotated[str, Argument(help="A further seed's id, from the warning in `status`.")],
+    folder: options.Dir = options.SEED_DIR,
+    undo: Annotated[bool, Option("--undo", help="Withdraw the appointment.")] = False,
+) -> None:
+    """Vouch for a further seed, so that peers take its word that it holds a checkpoint."""
+    organiser = _organiser(folder)
+    _check_id(peer)
+    seeds = set(organiser.orders.seeds)
+    organiser.order(seeds=sorted(seeds - {peer} if undo else seeds | {peer}))
+    print(f"{peer} is {'not ' * undo}an appointed seed.")
+
+
+def ban(peer: Peer, folder: options.Dir = options.SEED_DIR) -> None:
+    """Shut a peer out."""
+    organiser = _organiser(folder)
+    _check_id(peer)
     organiser.order(banned=sorted({*organiser.orders.banned, peer}))
     print(f"Banned {peer}.")
 

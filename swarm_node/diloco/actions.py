@@ -5,7 +5,7 @@
 Beside that, `next_delivery` gets sealed deltas to a custodian when a leader cannot wait for them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from swarm_node import timing
@@ -26,6 +26,8 @@ class StageState:
     has_deltas: bool = False  # some that are due lie here
     cannot_write: bool = False
     avoided: frozenset[str] = frozenset()  # repeat offenders
+    credited: Collection[str] = ()  # those who have had work accepted
+    overdue: Collection[str] = ()  # leaders that are no longer waited for
     quiet_for: float = 0  # seconds since `round_activity` last changed
     resting: bool = False  # it has just failed to lead
 
@@ -84,7 +86,9 @@ def next_action(state: StageState, view: View) -> Action:
         return Follow(goal)
     if held is None or (first := view.best[0]) is None:
         return Wait()
-    if not state.resting and (turn := seconds_until_turn(state, view, held)) is not None and state.quiet_for >= turn:
+    # A step that most replicas are not ready for would share their links with the last one's slices.
+    may_lead = not (state.resting or view.is_contested(stage, held))
+    if may_lead and (turn := seconds_until_turn(state, view, held)) is not None and state.quiet_for >= turn:
         return Lead(first.anchor if stage else None)
     return CarryAlong(first.anchor) if rules.is_carried_along(view, stage, held) else Wait()
 
@@ -94,22 +98,22 @@ def _is_worth_settling(settled: Tip | None, held: Tip, goal: Tip | None) -> bool
     return goal is None or (rules.is_current(held, goal) and (settled is None or settled.rank < held.rank))
 
 
-def round_activity(view: View, stage: int, held: Tip | None) -> object:
+def round_activity(view: View, stage: int, held: Tip | None, overdue: Collection[str]) -> object:
     """It changes when the round falls due, and whenever a leader starts, advances or stops."""
     if held is None or rules.close_after(view, stage, held) is None:
         return None
-    return held.hash, rules.leaders(view, stage, held)
+    return held.hash, rules.leaders(view, stage, held, overdue)
 
 
 def seconds_until_turn(state: StageState, view: View, held: Tip) -> float | None:
     """Of quiet. It is None while the round is not due, or this node is not in line."""
     stage, delay = state.stage, rules.close_after(view, state.stage, held)
-    if delay is None or state.me not in (line := rules.line(view, stage, held, state.avoided)):
+    if delay is None or state.me not in (line := rules.line(view, stage, held, state.avoided, state.credited)):
         return None
     ahead = [view.holdings[stage][peer].tip.hash == held.hash for peer in line[: line.index(state.me)]]
     # Those who are still fetching the last commit share one turn: at a real size that takes them minutes.
     turns = sum(ahead) + (not all(ahead))
-    patience = view.limits.leader_silence(line) if rules.leaders(view, stage, held) else 0
+    patience = view.limits.leader_silence(line) if rules.leaders(view, stage, held, state.overdue) else 0
     return delay + patience + turns * timing.TURN_SECONDS
 
 

@@ -1,16 +1,17 @@
 """The outer step's sums. They stream through a stage piece by piece, and give the same bytes on every processor."""
 
-import statistics
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from swarm_node.blobs import Blob
+from swarm_node.blobs import Blob, sha256
 from swarm_node.codecs import deltas
 from swarm_node.config.run import Run
 from swarm_node.config.schema import DeltaCodec
 from swarm_node.diloco.messages import Part
 from swarm_node.diloco.rates import outer_rates
+from swarm_node.diloco.screen import Products, Verdict, mean_weights, screen
 from swarm_node.diloco.tally import DeltaTally
 from swarm_node.errors import BadData
 from swarm_node.store.blob_store import BlobStore
@@ -18,8 +19,9 @@ from swarm_node.store.deltas import Delta
 from swarm_node.store.scratch import Extent, Scratch
 from swarm_node.store.state import PIECE, State, pieces, state_sizes, write_state
 
-_NORM_SLACK = 2.0
-_OPPOSED_COSINE = -0.02
+# How far a piece of a slice may be from the exact mean, in errors of quantising that mean. Encoders differ a little.
+_CARRIED_ERROR = 2.5
+_AUDITED_ERROR = 3
 
 Reader = Callable[[int, int], bytes]  # of one range of an encoded delta, by offset and size
 Leftover = dict[int, Extent]  # what quantisation took from a mean, by piece
@@ -52,10 +54,15 @@ class Arithmetic:
         self._stride = deltas.encoded_size(self.codec, PIECE)
         self._stage = stage
         self._shards = len(run.data.train)
+        self._recoded: dict[DeltaCodec, Arithmetic] = {}
 
     def coded(self, codec: DeltaCodec | None) -> "Arithmetic":
         """For a delta that was sealed under another amendment."""
-        return self if codec in (None, self.codec) else Arithmetic(self._run, self._stage, self._blobs, codec)
+        if codec is None or codec == self.codec:
+            return self
+        if codec not in self._recoded:
+            self._recoded[codec] = Arithmetic(self._run, self._stage, self._blobs, codec)
+        return self._recoded[codec]
 
     def state(self, blob: Blob) -> State:
         return State(self._blobs, blob, self.size)
@@ -122,45 +129,52 @@ class Arithmetic:
     def is_delta(self, blob: Blob) -> bool:
         return self.decodes(self.share(0, 1), lambda offset, size: self._blobs.read(blob, offset, size))
 
+    def manifest(self, blob: Blob) -> str:
+        return sha256(self._blobs.manifest(blob, self._stride)).hex()
+
     def fits(self, delta: Delta) -> bool:
         sound = delta.stage == self._stage and delta.blob.size == self.coded(delta.codec).encoded_size()
         return sound and all(shard < self._shards for shard in delta.positions)
 
+    def piece_of(self, blob: Blob, position: int, piece: int) -> np.ndarray:
+        """From a blob in the store, which has that piece at this position."""
+        size = deltas.encoded_size(self.codec, self._length(piece))
+        return deltas.decode(self.codec, self._blobs.read(blob, position * self._stride, size), self._length(piece))
+
+    def rows(
+        self, share: range, position: int, parts: Mapping[str, Part], readers: Mapping[str, Sequence[Reader]]
+    ) -> np.ndarray:
+        """One piece of each author's deltas, added up."""
+        rows = np.zeros((len(parts), self._length(share[position])), np.float32)
+        for row, (author, part) in zip(rows, parts.items(), strict=True):
+            try:
+                for blob, read in zip(part.blobs, readers[author], strict=True):
+                    row += self.coded(part.codec_of(blob))._decode_at(share, position, read)
+            except BadData as error:
+                raise BadContribution(author) from error
+        return rows
+
+    def screen(self, parts: Mapping[str, Part], pieces: Iterable[np.ndarray]) -> Verdict:
+        return screen(Products(len(parts), pieces), parts, self._config.aggregate == "robust", self._step_tokens)
+
     def reduce(
         self, share: range, parts: Mapping[str, Part], readers: Mapping[str, Sequence[Reader]], owed: Leftover
-    ) -> tuple[Blob, list[str], Leftover]:
-        """One slice's weighted mean with what is `owed` added, the authors who were flagged, and what is owed now."""
-        sums = {author: [self.coded(part.codec_of(blob)) for blob in part.blobs] for author, part in parts.items()}
-
-        def decoded(position: int) -> np.ndarray:
-            rows = np.zeros((len(parts), self._length(share[position])), np.float32)
-            for row, author in zip(rows, parts, strict=True):
-                try:
-                    for own, read in zip(sums[author], readers[author], strict=True):
-                        row += own._decode_at(share, position, read)
-                except BadData as error:
-                    raise BadContribution(author) from error
-            return rows
-
-        gram = np.zeros((len(parts), len(parts)))
-        for position in range(len(share)):
-            rows = decoded(position).astype(np.float64)
-            gram += np.einsum("ik,jk->ij", rows, rows)
-        weights, suspect = screen(gram, list(parts.values()), self._config.aggregate == "robust", self._step_tokens)
+    ) -> tuple[Blob, Verdict, Leftover]:
+        """One slice's weighted mean with what is `owed` added, how the deltas were judged, and what is owed now."""
+        verdict = self.screen(parts, (self.rows(share, position, parts, readers) for position in range(len(share))))
+        weights = mean_weights(parts, verdict.scales).astype(np.float32)
         scratch, leftover = Scratch(self._blobs.folder), {}
 
         def means() -> Iterator[bytes]:
             for position, piece in enumerate(share):
-                mean = np.einsum("i,ik->k", weights.astype(np.float32), decoded(position))
-                if piece in owed:
-                    mean += np.frombuffer(owed[piece].read(0, mean.nbytes), np.float32)
-                data = deltas.encode(self.codec, mean)
+                mean = np.einsum("i,ik->k", weights, self.rows(share, position, parts, readers))
+                carried = np.frombuffer(owed[piece].read(0, mean.nbytes), np.float32) if piece in owed else None
+                data, error = encode_mean(self.codec, mean, carried)
                 leftover[piece] = scratch.reserve(mean.nbytes)
-                leftover[piece].write(0, (mean - deltas.decode(self.codec, data, len(mean))).tobytes())
+                leftover[piece].write(0, error.tobytes())
                 yield data
 
-        flagged = [author for author, bad in zip(parts, suspect, strict=True) if bad]
-        return self._blobs.write(means()), flagged, leftover
+        return self._blobs.write(means()), verdict, leftover
 
     def apply(self, parent: Blob, slices: Sequence[Blob], tokens: Collection[int]) -> Blob:
         """One step of Nesterov momentum, for contributions of these `tokens`.
@@ -191,38 +205,30 @@ class Arithmetic:
         return all(np.isfinite(state.weights(p)).all() and np.isfinite(state.momentum(p)).all() for p in self.pieces)
 
 
-def screen(
-    gram: np.ndarray, parts: Sequence[Part], robust: bool, step_tokens: int = 0
-) -> tuple[np.ndarray, np.ndarray]:
-    """The weight of each delta in the mean, and which are suspect, from their dot products and tokens.
+def encode_mean(codec: DeltaCodec, mean: np.ndarray, owed: np.ndarray | None) -> tuple[bytes, np.ndarray]:
+    """With as much of what is owed as an audit allows, and what is owed then."""
+    plain = deltas.encode(codec, mean)
+    error = mean - deltas.decode(codec, plain, len(mean))
+    if owed is None:
+        return plain, error
+    for share in (1, 0.5, 0.25):
+        data = deltas.encode(codec, mean + np.float32(share) * owed)
+        shifted = mean - deltas.decode(codec, data, len(mean))
+        if length(shifted) <= _CARRIED_ERROR * length(error):
+            return data, shifted + owed
+    return plain, error + owed
 
-    A delta is clipped to the group's median norm once it is over twice that, with allowance for more tokens.
-    With three or more, `robust` leaves out a minority that points against the others. A replica with fewer than
-    `step_tokens` has sent only what quantisation left over, which is no measure for the others. A late delta may
-    well point against the rest, since the model has moved on.
-    """
-    tokens = np.array([part.tokens for part in parts], np.float64)
-    weights = np.array([part.weight for part in parts])
-    norms = np.sqrt(np.diag(gram))
-    moved = (norms > 0) & (tokens >= step_tokens)
-    if not moved.any():
-        moved = norms > 0
-    if not moved.any():
-        return weights / weights.sum(), np.zeros(len(norms), bool)
-    middle = statistics.median_low(norms[moved])
-    allowance = middle * np.maximum(1, tokens / statistics.median_low(tokens[moved]))
-    # Of two deltas neither is the median, so only an absurd one is cut.
-    clipped = norms > allowance * (_NORM_SLACK if moved.sum() > 2 else 10 * _NORM_SLACK)
-    scale = np.where(clipped, allowance / np.maximum(norms, allowance), 1)
-    opposed = np.zeros(len(norms), bool)
-    if robust and moved.sum() > 2:
-        safe = np.where(moved, norms, np.inf)
-        cosines = gram / safe[:, None] / safe[None, :]
-        agreement = np.array([np.median(np.delete(row, index)) for index, row in enumerate(cosines)])
-        worst = np.argsort(cosines.sum(1), kind="stable")[: (moved.sum() - 1) // 2]
-        opposed[worst] = agreement[worst] < _OPPOSED_COSINE
-    opposed &= ~np.array([part.late for part in parts])
-    kept = np.where(opposed, 0, weights)
-    # Where a replica has stepped and changed nothing, as among rare tokens' rows, honest norms are far apart.
-    is_sparse = ((norms == 0) & (tokens >= step_tokens)).any()
-    return kept * scale / kept.sum(), opposed | ((norms > 10 * allowance) & ~is_sparse)
+
+def is_mean(codec: DeltaCodec, data: bytes, weights: np.ndarray, rows: np.ndarray) -> bool:
+    """Whether an encoded piece is the rows' weighted sum, as far as quantisation and rounding let anyone tell."""
+    mean = np.einsum("i,ik->k", weights.astype(np.float32), rows)
+    rounding = 1e-5 * sum(weight * length(row) for weight, row in zip(weights, rows, strict=True)) + 1e-30
+    try:
+        allowed = _AUDITED_ERROR * length(encode_mean(codec, mean, None)[1]) + rounding
+        return bool(length(mean.astype(np.float64) - deltas.decode(codec, data, len(mean))) <= allowed)
+    except BadData:
+        return False
+
+
+def length(vector: np.ndarray) -> float:
+    return math.sqrt(np.einsum("i,i->", vector, vector, dtype=np.float64))

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from swarm_node.blobs import Blob
-from swarm_node.diloco import rules
+from swarm_node.diloco import rules, statements
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.tally import DeltaTally
 from swarm_node.errors import BadData
@@ -136,13 +136,13 @@ class Contributor:
             return True
         if tokens <= self._before.tokens:
             return True
-        blob = await asyncio.to_thread(self._sums.write_delta, commit.header.state, self._sealed, snapshot)
+        blob = await asyncio.to_thread(self._write, commit, snapshot)
         del snapshot
         self._writing = [blob]
         try:
             if not await self._is_intact(commit):
                 return False
-            delta = self._describe(commit, serial, blob, now, positions)
+            delta = statements.sign_delta(self._context.notary, self._describe(commit, serial, blob, now, positions))
             await asyncio.to_thread(store.deltas.write, delta, False)
             store.deltas.remember(delta)
             self._sealed.append(blob)
@@ -151,6 +151,11 @@ class Contributor:
             return True
         finally:
             store.note(self._stage, self._writing.pop())
+
+    def _write(self, commit: Commit, snapshot: np.ndarray) -> Blob:
+        blob = self._sums.write_delta(commit.header.state, self._sealed, snapshot)
+        self._sums.manifest(blob)  # which the store keeps
+        return blob
 
     def _describe(self, commit: Commit, serial: int, blob: Blob, now: _Work, positions: dict[int, int]) -> Delta:
         tokens = now.tokens - self._before.tokens
@@ -168,6 +173,7 @@ class Contributor:
             positions=positions,
             blob=blob,
             codec=self._sums.codec,
+            manifest=self._sums.manifest(blob),
         )
 
     async def settle(self, new: Commit) -> None:

@@ -5,11 +5,12 @@ import logging
 from collections import Counter
 
 from swarm_node import aio, timing
+from swarm_node.diloco import statements
 from swarm_node.diloco.context import Context
-from swarm_node.diloco.messages import DEPOSIT, MAX_DELTAS, Deltas, Receipt
+from swarm_node.diloco.messages import DEPOSIT, MAX_OFFERED, Deltas, Receipt
 from swarm_node.net.rpc import CallFailed, Refused
 from swarm_node.roster.heartbeat import MAX_DEPOSITORS
-from swarm_node.store.commit import Commit
+from swarm_node.store.commit import MAX_DELTAS, Commit
 from swarm_node.store.deltas import Delta
 from swarm_node.transfer import READ_DELTA, Unavailable
 
@@ -54,7 +55,7 @@ class Custody:
                     "Stage %d: a delta of %d tokens is damaged on disk, and is lost.", self._stage, delta.tokens
                 )
                 self._store.deltas.remove(delta)
-        return Deltas(deltas=self.due(commit)[: 2 * MAX_DELTAS * (1 + MAX_DEPOSITORS)])
+        return Deltas(deltas=self.due(commit)[:MAX_OFFERED])
 
     def tidy(self, commit: Commit) -> None:
         """A delta outlives the commit that merged it by one, since a rival of that commit may yet win."""
@@ -74,7 +75,7 @@ class Custody:
 
     async def deposit(self, custodian: str, deltas: list[Delta]) -> None:
         """Returns once it holds them or has failed to. It fetches them as it would any blob."""
-        request, transfer = Deltas(deltas=deltas), self._context.transfer
+        request, transfer = Deltas(deltas=deltas[:MAX_OFFERED]), self._context.transfer
 
         async def ask() -> Receipt:
             return await self._context.calls.call(custodian, DEPOSIT, request, timing.STALL_SECONDS)
@@ -92,7 +93,7 @@ class Custody:
             self.refusals[custodian] += 1
             await asyncio.sleep(min(2 ** self.refusals[custodian] / 4, timing.STALL_SECONDS))
         else:
-            self._deposited |= dict.fromkeys(map(_key, deltas), custodian)
+            self._deposited |= dict.fromkeys(map(_key, request.deltas), custodian)
             self.refusals.clear()
 
     async def accept(self, sender: str, deltas: list[Delta], commit: Commit) -> Receipt:
@@ -123,6 +124,8 @@ class Custody:
         for delta in deltas:
             if not self._context.sums(self._stage).fits(delta) or delta.era > view.orders.era:
                 raise Refused("a delta that does not fit the run")
+            if delta.author in view.shut_out or not statements.is_signed_delta(self._context.notary, delta):
+                raise Refused("a delta that no member in good standing has signed")
             claims = view.unmerged(self._stage) | {delta.author: delta.tokens}
             rounds = {delta.author: min(delta.rounds, commit.header.height + 1)}
             if view.credible(self._stage, claims, rounds)[delta.author] < delta.tokens:
@@ -136,8 +139,11 @@ class Custody:
                 await self._context.transfer.fetch(blobs, delta.blob, [sender], READ_DELTA)
             except Unavailable as error:
                 raise Refused(str(error)) from error
-            if not await asyncio.to_thread(self._context.sums(self._stage).coded(delta.codec).is_delta, delta.blob):
+            sums = self._context.sums(self._stage).coded(delta.codec)
+            if not await asyncio.to_thread(sums.is_delta, delta.blob):
                 raise Refused("a delta that is not finite")
+            if await asyncio.to_thread(sums.manifest, delta.blob) != delta.manifest:
+                raise Refused("a delta that is not the one that was signed for")
             await asyncio.to_thread(blobs.make_durable, delta.blob)
             await asyncio.to_thread(self._store.deltas.write, delta, True)
             self._store.deltas.remember(delta)

@@ -10,12 +10,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from swarm_node.config.schema import DeltaCodec
-from swarm_node.diloco.messages import MAX_DELTAS, MAX_GROUP, Part
+from swarm_node.diloco.messages import MAX_GROUP, Part
+from swarm_node.diloco.rules import is_newcomer
+from swarm_node.diloco.statements import part_of
 from swarm_node.roster.view import View
-from swarm_node.store.commit import Commit
+from swarm_node.store.commit import MAX_DELTAS, Commit, Input
 from swarm_node.store.deltas import Delta
 
 _ALIKE = 1.25  # uplinks that differ by less get one slice each
+_NEWCOMERS_AN_OWNER = 3  # beyond which they own slices too, or a few older uplinks would carry the whole step
 _SLICES_AN_OWNER = 4
 _MOST_SLICES = 3 * _SLICES_AN_OWNER  # so that no peer gets the whole mean by boasting of its uplink
 
@@ -26,12 +29,24 @@ class Draft:
     deltas: Mapping[str, list[Delta]]  # by author, oldest first
     parts: Mapping[str, Part]  # by author
     owners: Sequence[str]  # by slice
-    refused: frozenset[str] = frozenset()  # authors whose deltas are spent without being merged
+    refused: Mapping[str, Part] = field(default_factory=dict)  # spent without being merged
     flagged: frozenset[str] = field(default_factory=frozenset)
 
     @property
     def holders(self) -> set[str]:
         return {part.holder for part in self.parts.values()}
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        return {
+            author: Input(
+                holder=part.holder,
+                tokens=part.tokens,
+                offers=[delta.offer for delta in self.deltas[author]],
+                refused=author in self.refused,
+            )
+            for author, part in sorted({**self.parts, **self.refused}.items())
+        }
 
     def without(self, holders: Collection[str] = (), owners: Collection[str] = ()) -> "Draft":
         """The slices keep their ranges, so the other owners keep what they have downloaded."""
@@ -48,7 +63,7 @@ class Draft:
         return replace(
             self,
             parts={author: part for author, part in self.parts.items() if author not in authors},
-            refused=self.refused | set(authors),
+            refused={**self.refused, **{author: self.parts[author] for author in authors}},
             flagged=self.flagged | {self.parts[author].holder for author in authors},
         )
 
@@ -68,13 +83,18 @@ def first_draft(
     """`offers` are by holder. Those who are `avoided` contribute, but own no slice."""
     stage = parent.header.stage
     chosen = _choose_holders(view, parent, offers)
-    parts = {author: _part(parent, holder, deltas, codec) for author, (holder, deltas) in chosen.items()}
+    parts = {
+        author: part_of(holder, [delta.offer for delta in deltas], parent.header.height, codec)
+        for author, (holder, deltas) in chosen.items()
+    }
     credible = view.credible(
         stage, {a: part.tokens for a, part in parts.items()}, {a: p.rounds for a, p in parts.items()}
     )
     boastful = frozenset(author for author, part in parts.items() if credible[author] < part.tokens)
-    unfit = {*avoided, *view.thin_links(stage, as_owners=True)}
+    unfit = {*avoided, *view.faults, *view.thin_links(stage, as_owners=True)}
     owners = [p for p in sorted(offers) if p in view.replicas(stage) and p not in unfit and not view.beats[p].leaving]
+    older = [peer for peer in owners if not is_newcomer(view, peer, parent.header.credits)]
+    owners = older if _NEWCOMERS_AN_OWNER * len(older) >= len(owners) - len(older) else owners
     return Draft(
         leader,
         {author: deltas for author, (_, deltas) in chosen.items()},
@@ -109,7 +129,7 @@ def _choose_holders(
     copies: dict[str, dict[str, dict[int, Delta]]] = defaultdict(lambda: defaultdict(dict))
     for holder, deltas in sorted(offers.items()):
         for delta in deltas:
-            if delta.is_due(parent):
+            if delta.is_due(parent) and delta.author not in view.shut_out:
                 copies[delta.author][holder][delta.serial] = delta
     chosen = {}
     for author, held in list(copies.items())[:MAX_GROUP]:
@@ -118,20 +138,6 @@ def _choose_holders(
         holder = max(merit, key=merit.__getitem__)
         chosen[author] = holder, oldest[holder]
     return chosen
-
-
-def _part(parent: Commit, holder: str, deltas: list[Delta], codec: DeltaCodec) -> Part:
-    tokens, height = sum(delta.tokens for delta in deltas), parent.header.height
-    rounds = max(delta.height for delta in deltas) - min(delta.height - delta.rounds for delta in deltas)
-    return Part(
-        holder=holder,
-        blobs=[delta.blob for delta in deltas],
-        tokens=tokens,
-        rounds=min(rounds, height + 1),
-        counted=min(1, sum(delta.tokens * delta.counted for delta in deltas) / tokens),
-        late=deltas[0].height < height or rounds > 1,
-        codecs={delta.blob.digest: delta.codec for delta in deltas if delta.codec != codec},
-    )
 
 
 def after_failures(draft: Draft, unreadable: Mapping[str, Collection[str]], silent: Collection[str]) -> Draft:

@@ -12,6 +12,7 @@ from swarm_node import aio, timing
 from swarm_node.blobs import Blob
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.messages import HISTORY, MAX_HISTORY_BYTES, History, HistoryRequest
+from swarm_node.diloco.scrutiny import Scrutiny
 from swarm_node.errors import BadData, UserError
 from swarm_node.net.rpc import CallFailed, Refused
 from swarm_node.store.blob_store import UNREADABLE
@@ -37,8 +38,9 @@ def tell_history(store: CommitStore, request: HistoryRequest) -> History:
 
 
 class Follower:
-    def __init__(self, context: Context, stage: int) -> None:
+    def __init__(self, context: Context, stage: int, scrutiny: Scrutiny) -> None:
         self._context = context
+        self._scrutiny = scrutiny
         self._store = context.store
         self._stage = stage
         self._origin: Blob | None = None  # as built here
@@ -54,28 +56,40 @@ class Follower:
         """
         if (known := self._store.get(tip.hash)) and self._store.is_whole(known):
             return await reached(known)
-        chain, whole = await self._history(tip)
+        chain, whole, teller = await self._history(tip)
         deltas = sum(part.blob.size for commit in chain for part in commit.header.slices)
         base, steps = self._store.get(chain[-1].header.parent), chain
         if await self._rebuild(chain[-1], chain[0].header.state.size - deltas):
             base, steps = chain[-1], chain[:-1]
             if not steps:
                 return await reached(base)
-        if base and self._store.is_whole(base) and (deltas <= chain[0].header.state.size or self._has_milestone(chain)):
+        # One node's word is not enough for a state that we cannot work out.
+        is_unconfirmed = self._context.board.view.is_unconfirmed(self._stage, tip)
+        is_cheaper = deltas <= chain[0].header.state.size or self._has_milestone(chain)
+        if base and self._store.is_whole(base) and (is_cheaper or (self._is_contested(tip) and len(chain) == 1)):
             with contextlib.suppress(Unavailable):
                 for commit in reversed(steps):
-                    await self._replay(base, commit)
+                    self._scrutiny.check_header(commit, base, teller)
+                    await self._replay(base, commit, is_new=True)
                     await reached(base := commit)
                 return
-        blobs = self._store.blobs
-        begun = (c for c, held in zip(chain, whole, strict=True) if held and blobs.partial(c.header.state).exists())
-        commit = next(begun, chain[0])
+        blobs, candidates = self._store.blobs, list(zip(chain, whole, strict=True))[is_unconfirmed:]
+        begun = [c for c, held in candidates if held and blobs.partial(c.header.state).exists()]
+        # A commit whose audit has just failed must not come in by the back door.
+        if not candidates or (base and self._store.is_whole(base) and self._is_contested(tip) and len(chain) == 1):
+            raise Unavailable(f"commit {tip.hash[:12]} cannot be checked yet")
+        commit = begun[0] if begun else candidates[0][0]
+        parent = next((c for c in chain if c.hash == commit.header.parent), self._store.get(commit.header.parent))
+        self._scrutiny.check_header(commit, parent, teller)
         if await aio.first(self._download(commit), self._until_overtaken(commit, chain[0])):
             self._fresh_starts += 1
             blobs.partial(commit.header.state).unlink(missing_ok=True)
         else:
             self._fresh_starts = 0
             await reached(commit)
+
+    def _is_contested(self, tip: Tip) -> bool:
+        return self._context.board.view.is_contested(self._stage, tip)
 
     async def _until_overtaken(self, commit: Commit, sample: Commit) -> bool:
         """Until a newer state is less to download than the rest of this one with the deltas that follow it.
@@ -138,16 +152,19 @@ class Follower:
         """Thin links last; else the furthest on first, seeds before peers, and the rest in an order of our own."""
         view = self._context.board.view
         held = {p: h for p, h in view.holdings[self._stage].items() if p != self._context.board.me}
-        merit = {p: (p not in view.thin_links(self._stage), h.tip.rank, view.beats[p].seed) for p, h in held.items()}
+        merit = {p: (p not in view.thin_links(self._stage), h.tip.rank, p in view.seeds) for p, h in held.items()}
         return sorted(random.sample(list(held), len(held)), key=merit.__getitem__, reverse=True)
 
-    def _slice_holders(self, owner: str) -> list[str]:
-        """Its owner first, so that no peer's traffic grows with the group, unless that one's link has become thin."""
+    def _slice_holders(self, owner: str, since: float) -> list[str]:
+        """Its owner first, so that no peer's traffic grows with the group, unless that one has become slow."""
         view, me = self._context.board.view, self._context.board.me
         is_fit = owner != me and owner in view.beats and owner not in view.thin_links(self._stage)
+        if aio.now() - since > self._context.patience(0):
+            return sorted(self._holders(), key=lambda peer: peer == owner)
         return list(dict.fromkeys([owner] * is_fit + self._holders()))
 
-    async def _history(self, tip: Tip) -> tuple[list[Commit], list[bool]]:
+    async def _history(self, tip: Tip) -> tuple[list[Commit], list[bool], str]:
+        """The commits back to one of ours, whether each is whole, and the peer who says so."""
         have = [commit.hash for commit in self._store.whole(self._stage)[:16]]
         request = HistoryRequest(stage=self._stage, hash=tip.hash, have=have)
         for peer in self._holders()[:8]:
@@ -158,7 +175,7 @@ class Follower:
                 continue
             linked = all(newer.header.parent == older.hash for newer, older in itertools.pairwise(chain))
             if chain[0].tip == tip and linked and len(reply.whole) == len(chain) and all(map(self._fits, chain)):
-                return chain, reply.whole
+                return chain, reply.whole, peer
         raise Unavailable(f"nobody described commit {tip.hash[:12]}")
 
     def _fits(self, commit: Commit) -> bool:
@@ -171,15 +188,27 @@ class Follower:
             and all(part.blob.size == sums.encoded_size(i, count) for i, part in enumerate(header.slices))
         )
 
-    async def _replay(self, parent: Commit, commit: Commit) -> None:
+    async def _replay(self, parent: Commit, commit: Commit, is_new: bool = False) -> None:
         blobs, transfer, slices = self._store.blobs, self._context.transfer, commit.header.slices
         for part in slices:
             if not blobs.has(part.blob):
                 self._store.note(self._stage, part.blob)
         await aio.every(
-            transfer.fetch(blobs, part.blob, functools.partial(self._slice_holders, part.owner), READ_DELTA, 1)
+            transfer.fetch(
+                blobs, part.blob, functools.partial(self._slice_holders, part.owner, aio.now()), READ_DELTA, 1
+            )
             for part in slices
         )
+        audits = [asyncio.create_task(self._scrutiny.check_slices(commit))] if is_new else []
+        try:
+            await self._work_out(parent, commit, commit.header.leader if is_new else "")
+            await aio.every(audits)
+        finally:
+            await aio.cancel(audits)
+        await asyncio.to_thread(self._store.add, commit)
+
+    async def _work_out(self, parent: Commit, commit: Commit, answerable: str) -> None:
+        blobs, slices = self._store.blobs, commit.header.slices
         sums = self._context.sums(self._stage, commit.header.amendment)
         tokens = [part.tokens for part in commit.header.contributions.values()]
         try:
@@ -194,9 +223,8 @@ class Follower:
         if state != commit.header.state:
             intact = [await asyncio.to_thread(blobs.verify, part.blob) for part in slices]
             if await asyncio.to_thread(self._store.verify, parent) and all(intact):
-                raise BadData(f"commit {commit.hash[:12]} is not what its delta leads to")
+                raise self._scrutiny.conviction(commit, answerable)
             raise Unavailable("our own copy was damaged")
-        await asyncio.to_thread(self._store.add, commit)
 
     async def _download(self, commit: Commit) -> None:
         state = commit.header.state

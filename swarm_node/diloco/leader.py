@@ -7,24 +7,27 @@ take the commit up as they would any other, and check it by working it out thems
 import asyncio
 import contextlib
 import logging
-from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
 
 from swarm_node import aio, timing
-from swarm_node.diloco import rules
+from swarm_node.diloco import rules, statements
 from swarm_node.diloco.arithmetic import BadSlice
+from swarm_node.diloco.audit import Auditor
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.draft import Draft, after_failures, first_draft
 from swarm_node.diloco.messages import OFFER, REDUCE, Deltas, OfferRequest, Part, Plan, Reduced
 from swarm_node.diloco.reducer import Reducer
 from swarm_node.errors import BadData
 from swarm_node.net.rpc import CallFailed
-from swarm_node.store.commit import Anchor, Commit, Contribution, Slice, child
+from swarm_node.store.commit import Anchor, Commit, Slice
 from swarm_node.store.deltas import Delta
 from swarm_node.store.scratch import Scratch
 from swarm_node.transfer import READ_DELTA, Unavailable
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class _Setback(Exception):
@@ -36,7 +39,12 @@ class _Setback(Exception):
 
 class Leader:
     def __init__(
-        self, context: Context, parent: Commit, own_offer: Callable[[OfferRequest], Awaitable[Deltas]], reducer: Reducer
+        self,
+        context: Context,
+        parent: Commit,
+        own_offer: Callable[[OfferRequest], Awaitable[Deltas]],
+        reducer: Reducer,
+        auditor: Auditor,
     ) -> None:
         self._context = context
         self._board = context.board
@@ -44,6 +52,7 @@ class Leader:
         self._parent = parent
         self._own_offer = own_offer
         self._reducer = reducer
+        self._auditor = auditor
         self._stage = parent.header.stage
         self._sums = context.sums(self._stage, parent.tip.anchor.amendment)
         self._advances = 0
@@ -57,14 +66,15 @@ class Leader:
     async def lead(self, anchor: Anchor | None) -> Commit | None:
         """The next commit, with its state in the store. Each attempt after the first has fewer peers in it."""
         offers = await self._collect_offers()
-        avoided = rules.offenders(self._context.store.ancestry(self._parent))
+        avoided = {*rules.offenders(self._context.store.ancestry(self._parent)), *self._board.local.complaints}
         pieces, codec = len(self._sums.pieces), self._sums.codec
         draft = first_draft(self._board.view, self._me, self._parent, offers, avoided, pieces, codec)
-        while not self._is_overtaken():
+        idle = {peer for peer, deltas in offers.items() if not deltas}
+        while not (self._is_overtaken() or self._is_lonely(draft, idle)):
             self._advances += 1
             try:
-                averaged = await aio.first(self._average(draft), self._watch(draft))
-                return averaged and await self._commit(anchor, draft, *averaged)
+                slices = await aio.first(self._average(draft), self._watch(draft))
+                return None if slices is None else await self._audited_commit(anchor, draft, slices)
             except _Setback as setback:
                 if setback.draft == draft:
                     break
@@ -75,6 +85,12 @@ class Leader:
     def _is_overtaken(self) -> bool:
         best = self._board.view.best[self._stage]
         return best is not None and best.rank > self._parent.tip.rank
+
+    def _is_lonely(self, draft: Draft, idle: set[str]) -> bool:
+        """Whether the others would not follow a commit with so little of their work. Another leader may reach more."""
+        held = self._board.view.holdings[self._stage]
+        missing = [peer for peer in held.keys() - idle - {self._me} if held[peer].established]
+        return len(draft.parts) + len(draft.refused) < 2 and len(missing) > 1
 
     async def _watch(self, draft: Draft) -> None:
         """Ends an attempt that has become pointless, or that a thin link, only now measured, would hold up."""
@@ -118,18 +134,63 @@ class Leader:
             log.debug("stage %d: no offer: %s", self._stage, error)
             return None
         self._advances += 1
-        return list(filter(self._context.sums(self._stage).fits, reply.deltas))  # the latest run has every shard
+        fitting = filter(self._context.sums(self._stage).fits, reply.deltas)  # the latest run has every shard
+        return [delta for delta in fitting if statements.is_signed_delta(self._context.notary, delta)]
 
-    async def _average(self, draft: Draft) -> tuple[list[Slice], set[str]] | None:
-        """The slices, in our store, and the authors whom most owners left out of them."""
-        slices, suspects = await self._reduce(draft)
-        await self._gather(draft, slices)
-        return slices, suspects
+    async def _average(self, draft: Draft) -> list[Slice] | None:
+        """The slices, in our store."""
+        if statements.is_own_mean(draft.parts.values()):
+            slices = [Slice(blob=part.blobs[0], owner=part.holder) for part in draft.parts.values()]
+            if await self._gather(slices):
+                raise _Setback(draft.without(holders=draft.holders))
+            return slices
+        slices = await self._reduce(draft)
+        if lost := await self._gather(slices):
+            raise _Setback(draft.without(owners=lost))
+        return slices
 
-    async def _reduce(self, draft: Draft) -> tuple[list[Slice], set[str]]:
-        if _is_own_mean(draft):  # which is not quantised twice
-            return [Slice(blob=part.blobs[0], owner=part.holder) for part in draft.parts.values()], set()
-        replies = await aio.every(self._ask_for_slice(draft, index) for index in range(len(draft.owners)))
+    async def _audited_commit(self, anchor: Anchor | None, draft: Draft, slices: list[Slice]) -> Commit | None:
+        """The audit's downloads go on during the arithmetic."""
+        others = [
+            (self._plan(draft, i), made) for i, made in enumerate(slices) if made.signature and made.owner != self._me
+        ]
+        audit = asyncio.create_task(self._auditor.doubted(others, as_leader=True))
+        try:
+            commit = await self._commit(anchor, draft, slices)
+            if doubted := await audit:
+                raise _Setback(draft.without(holders=doubted & self._board.view.shut_out, owners=doubted))
+            return commit
+        finally:
+            await aio.cancel([audit])
+
+    def _plan(self, draft: Draft, index: int) -> Plan:
+        header = self._parent.header
+        return Plan(
+            stage=self._stage,
+            era=header.era,
+            height=header.height,
+            amendment=self._parent.tip.anchor.amendment,
+            last_slices=[part.blob.digest for part in header.slices],
+            parts=dict(sorted(draft.parts.items())),
+            index=index,
+            count=len(draft.owners),
+        )
+
+    async def _most_of(self, owners: Sequence[str], works: Iterable[Coroutine[Any, Any, T]]) -> list[T | None]:
+        """None for those that go on far longer than the rest."""
+        tasks = list(map(asyncio.create_task, works))
+        try:
+            await aio.wait_for_most(tasks, self._context.patience)
+            for owner, task in zip(owners, tasks, strict=True):
+                if not task.done() and owner != self._me:
+                    self._board.complain(owner, "stalling")
+            return [task.result() if task.done() else None for task in tasks]
+        finally:
+            await aio.cancel(tasks)
+
+    async def _reduce(self, draft: Draft) -> list[Slice]:
+        plans = [self._plan(draft, index) for index in range(len(draft.owners))]
+        replies = await self._most_of(draft.owners, map(self._ask_for_slice, draft.owners, plans))
         answers = [(index, draft.owners[index], reply) for index, reply in enumerate(replies) if reply]
         for index, _, reply in answers:
             if reply.undecodable:
@@ -138,24 +199,10 @@ class Leader:
         silent = {owner for owner, reply in zip(draft.owners, replies, strict=True) if reply is None}
         if unreadable or silent:
             raise _Setback(after_failures(draft, unreadable, silent))
-        votes = Counter(author for *_, reply in answers for author in set(reply.flagged) & draft.parts.keys())
-        slices = [Slice(blob=reply.blob, owner=owner) for _, owner, reply in answers if reply.blob]
-        return slices, {author for author, count in votes.items() if 2 * count > len(slices)}
+        return [made for _, owner, reply in answers if (made := reply.as_slice(owner))]
 
-    async def _ask_for_slice(self, draft: Draft, index: int) -> Reduced | None:
-        """None from an owner that is gone, refuses, or makes no progress."""
-        header, owner, count = self._parent.header, draft.owners[index], len(draft.owners)
-        last_slices = [part.blob.digest for part in header.slices]
-        plan = Plan(
-            stage=self._stage,
-            era=header.era,
-            height=header.height,
-            amendment=self._parent.tip.anchor.amendment,
-            last_slices=last_slices,
-            parts=dict(draft.parts),
-            index=index,
-            count=count,
-        )
+    async def _ask_for_slice(self, owner: str, plan: Plan) -> Reduced | None:
+        """None from an owner that is gone, refuses, makes no progress, or does not sign."""
         progress, advanced = -1, aio.now()
         while aio.now() - advanced < self._board.view.limits.progress:
             try:
@@ -168,8 +215,11 @@ class Leader:
             except CallFailed as error:
                 log.debug("stage %d: no slice: %s", self._stage, error)
                 return None
+            if made := reply.as_slice(owner):
+                fits = made.blob.size == self._sums.encoded_size(plan.index, plan.count)
+                return reply if fits and statements.is_signed_slice(self._context.notary, plan, made) else None
             if reply.is_final:
-                return None if reply.blob and reply.blob.size != self._sums.encoded_size(index, count) else reply
+                return reply
             if reply.progress > progress:
                 progress, advanced = reply.progress, aio.now()
                 self._advances += 1
@@ -199,35 +249,32 @@ class Leader:
                 return False
         return True
 
-    async def _gather(self, draft: Draft, slices: list[Slice]) -> None:
-        store, lost = self._context.store, set()
+    async def _gather(self, slices: list[Slice]) -> set[str]:
+        """Returns the owners whose slices did not arrive."""
+        store = self._context.store
 
-        async def fetch(part: Slice) -> None:
+        async def fetch(part: Slice) -> bool:
             if not store.blobs.has(part.blob):
                 store.note(self._stage, part.blob)
-            try:
+            with contextlib.suppress(Unavailable):
                 await self._context.transfer.fetch(store.blobs, part.blob, {part.owner} - {self._me}, READ_DELTA)
-            except Unavailable:
-                lost.add(part.owner)
+            return store.blobs.has(part.blob)
 
-        await aio.every(map(fetch, slices))
-        if lost:
-            raise _Setback(draft.without(holders=lost) if _is_own_mean(draft) else draft.without(owners=lost))
+        arrived = await self._most_of([part.owner for part in slices], map(fetch, slices))
+        return {part.owner for part, is_here in zip(slices, arrived, strict=True) if not is_here}
 
-    async def _commit(
-        self, anchor: Anchor | None, draft: Draft, slices: list[Slice], suspects: set[str]
-    ) -> Commit | None:
+    async def _commit(self, anchor: Anchor | None, draft: Draft, slices: list[Slice]) -> Commit | None:
         if anchor is None and not (draft.parts or draft.refused or self._board.view.amending):
             return None
-        # Work that was left out of the mean must not use up the run's tokens, or earn credit.
-        merged = {author: part for author, part in draft.parts.items() if author not in suspects}
+        inputs = draft.inputs
+        merged = statements.contributions(inputs, slices)
         means, tokens = [s.blob for s in slices], [part.tokens for part in merged.values()]
         try:
             state = await asyncio.to_thread(self._sums.apply, self._parent.header.state, means, tokens)
         except BadData as error:
             if not await self._inputs_are_intact(slices):
                 return None
-            if isinstance(error, BadSlice) and not _is_own_mean(draft):
+            if isinstance(error, BadSlice) and not statements.is_own_mean(draft.parts.values()):
                 owner = slices[error.index].owner
                 raise _Setback(draft.without(owners=[owner]).flagging(owner)) from error
             raise _Setback(draft.refusing(list(draft.parts))) from error
@@ -237,27 +284,12 @@ class Leader:
         positions: dict[int, int] = {}
         for delta in (delta for author in merged for delta in draft.deltas[author]):
             positions |= {shard: max(row, positions.get(shard, 0)) for shard, row in delta.positions.items()}
-        contributions = {author: _contribution(part, draft.deltas[author]) for author, part in merged.items()}
-        serials = {author: draft.deltas[author][-1].serial for author in sorted({*draft.parts, *draft.refused})}
-        flagged = sorted(draft.flagged | suspects)
-        return child(
-            self._parent, anchor, state, slices, contributions, flagged, positions, serials, self._board.amendment
-        )
+        chosen = anchor, state, slices, inputs, draft.flagged, positions
+        unsigned = statements.assemble(self._parent, self._me, *chosen, self._board.amendment)
+        return statements.sign_commit(self._context.notary, unsigned)
 
     async def _inputs_are_intact(self, slices: list[Slice]) -> bool:
         store = self._context.store
         return await asyncio.to_thread(
             lambda: store.verify(self._parent) and all(store.blobs.verify(s.blob) for s in slices)
         )
-
-
-def _contribution(part: Part, deltas: Sequence[Delta]) -> Contribution:
-    *earlier, last = (blob.digest for blob in part.blobs)
-    # The part's count may have been cut down to what others witnessed.
-    entered = min(part.tokens, sum(delta.entered for delta in deltas))
-    return Contribution(offer=last, earlier=earlier, tokens=part.tokens, entered=entered, name=deltas[-1].name)
-
-
-def _is_own_mean(draft: Draft) -> bool:
-    parts = draft.parts.values()
-    return sum(len(part.blobs) for part in parts) <= 1 and not any(part.codecs for part in parts)

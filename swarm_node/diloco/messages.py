@@ -6,12 +6,12 @@ from swarm_node.blobs import Blob, Digest
 from swarm_node.config.schema import DeltaCodec
 from swarm_node.net.rpc import Method
 from swarm_node.net.wire import Count, Message, PeerId, Record
-from swarm_node.roster.heartbeat import MAX_DEPOSITORS
+from swarm_node.store.commit import MAX_DELTAS, Scale, Signature, Slice
 from swarm_node.store.deltas import Delta
 
 MAX_GROUP = 1024
 MAX_HISTORY_BYTES = 16 << 20
-MAX_DELTAS = 4  # of one author and stage that wait to be merged; further work stays in its replica
+MAX_OFFERED = 128  # deltas in one message, which their signatures must not overfill
 
 
 class OfferRequest(Message):
@@ -22,7 +22,7 @@ class OfferRequest(Message):
 
 
 class Deltas(Message):
-    deltas: list[Delta] = Field([], max_length=2 * MAX_DELTAS * (1 + MAX_DEPOSITORS))
+    deltas: list[Delta] = Field([], max_length=MAX_OFFERED)
 
 
 class Part(Record):
@@ -30,6 +30,7 @@ class Part(Record):
 
     holder: PeerId
     blobs: list[Blob] = Field(min_length=1, max_length=MAX_DELTAS)
+    manifests: list[Digest] = Field([], max_length=MAX_DELTAS, description="Of each blob.")
     tokens: int = Field(ge=1, lt=1 << 62)
     rounds: int = Field(1, ge=1, lt=1 << 62)
     counted: float = Field(1, gt=0, le=1)
@@ -63,13 +64,20 @@ class Reduced(Message):
 
     progress: Count = 0
     blob: Blob | None = None
+    scales: dict[PeerId, Scale] = Field({}, max_length=MAX_GROUP)
     flagged: list[PeerId] = Field([], max_length=MAX_GROUP)
+    signature: Signature = ""
     unreadable: list[PeerId] = Field([], max_length=MAX_GROUP, description="Holders that it could not read from.")
     undecodable: PeerId | None = Field(None, description="An author whose part is not finite.")
 
     @property
     def is_final(self) -> bool:
         return bool(self.blob or self.unreadable or self.undecodable)
+
+    def as_slice(self, owner: str) -> Slice | None:
+        if self.blob is None:
+            return None
+        return Slice(blob=self.blob, owner=owner, scales=self.scales, flagged=self.flagged, signature=self.signature)
 
 
 class Receipt(Message):
@@ -90,7 +98,14 @@ class History(Message):
     whole: list[bool] = Field([], max_length=1024)
 
 
+class Charge(Message):
+    """Asks for the proof behind a complaint, which is the reply's payload."""
+
+    accused: PeerId
+
+
 OFFER = Method("offer", OfferRequest, Deltas, "averaging")
 REDUCE = Method("reduce", Plan, Reduced, "averaging")
 DEPOSIT = Method("deposit", Deltas, Receipt, "averaging")
 HISTORY = Method("history", HistoryRequest, History, "averaging", bulk=True)
+PROOF = Method("proof", Charge, Message, "averaging", rate=2, bulk=True)

@@ -7,22 +7,38 @@ leader, costs arithmetic and no second download.
 import asyncio
 import logging
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from swarm_node import aio, timing
-from swarm_node.blobs import Blob
+from swarm_node.blobs import Blob, is_indexed, sha256
+from swarm_node.config.schema import DeltaCodec
+from swarm_node.diloco import statements
 from swarm_node.diloco.arithmetic import BadContribution, Leftover, Reader
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.messages import Plan, Reduced
 from swarm_node.net.rpc import CallFailed, Refused
-from swarm_node.store.commit import Commit
+from swarm_node.store.commit import Commit, Slice
+from swarm_node.store.deltas import piece_bytes
 from swarm_node.store.scratch import Scratch
+from swarm_node.transfer import manifest_in
 
 log = logging.getLogger(__name__)
 
 _SPARE_JOBS = 16  # beyond one for each slice, for rival leaders
 _SPARE_BYTES = 1 << 28
 
-_Range = tuple[Blob, int, int]
+
+class _Range(NamedTuple):
+    blob: Blob
+    codec: DeltaCodec
+    manifest: str
+    start: int
+    stop: int
+
+
+class _NotAsSigned(Exception):
+    def __init__(self, holder: str, key: _Range) -> None:
+        self.holder, self.key = holder, key
 
 
 @dataclass
@@ -37,6 +53,7 @@ class Reducer:
         self._stage = stage
         self._jobs: dict[tuple[str, int], _Job] = {}
         self._ranges: dict[_Range, asyncio.Task[Reader | None]] = {}
+        self._manifests: dict[tuple[Blob, DeltaCodec], bytes] = {}
         self._made: dict[Blob, tuple[int, Leftover]] = {}  # with the height that the slice follows
         self._owed: Leftover = {}
         self._era = 0
@@ -79,6 +96,8 @@ class Reducer:
         blobs = [(blob, sums.coded(part.codec_of(blob))) for part in plan.parts.values() for blob in part.blobs]
         if not plan.index < plan.count <= len(sums.pieces) or any(b.size != own.encoded_size() for b, own in blobs):
             raise Refused("no such slice")
+        if any(len(part.manifests) != len(part.blobs) for part in plan.parts.values()):
+            raise Refused("a delta with no manifest")
         to_read = sum(own.encoded_size(plan.index, plan.count) for _, own in blobs)
         if to_read > 16 * max(blob.size for blob, _ in blobs) + _SPARE_BYTES:
             raise Refused("the slice is too large")
@@ -88,15 +107,18 @@ class Reducer:
     def _ranges_of(self, plan: Plan) -> dict[str, list[_Range]]:
         sums = self._context.sums(self._stage, plan.amendment)
         share = sums.share(plan.index, plan.count)
-        return {
-            author: [(blob, *sums.coded(part.codec_of(blob)).byte_range(share)) for blob in part.blobs]
-            for author, part in plan.parts.items()
-        }
+        ranges: dict[str, list[_Range]] = {author: [] for author in plan.parts}
+        for author, part in plan.parts.items():
+            for blob, manifest in zip(part.blobs, part.manifests, strict=True):
+                own = sums.coded(part.codec_of(blob))
+                ranges[author].append(_Range(blob, own.codec, manifest, *own.byte_range(share)))
+        return ranges
 
     def _drop_unneeded_ranges(self) -> None:
         needed = {key for job in self._jobs.values() for keys in self._ranges_of(job.plan).values() for key in keys}
         for key in [key for key in self._ranges if key not in needed]:
             self._ranges.pop(key).cancel()
+        self._manifests = {named: m for named, m in self._manifests.items() if any(named == k[:2] for k in needed)}
         if not self._ranges:
             self._scratch = None
 
@@ -105,31 +127,65 @@ class Reducer:
         reads = {
             author: [self._read(plan.parts[author].holder, key) for key in keys] for author, keys in ranges.items()
         }
-        await asyncio.wait([task for tasks in reads.values() for task in tasks])
-        readers = {author: [read for task in tasks if (read := task.result())] for author, tasks in reads.items()}
+        await aio.wait_for_most([task for tasks in reads.values() for task in tasks], self._context.patience)
+        readers = {a: [read for task in tasks if task.done() and (read := task.result())] for a, tasks in reads.items()}
         if unreadable := {plan.parts[author].holder for author in reads if len(readers[author]) < len(reads[author])}:
             return Reduced(unreadable=sorted(unreadable))
         sums = self._context.sums(self._stage, plan.amendment)
         share, owed = sums.share(plan.index, plan.count), dict(self._owed)
         try:
-            blob, flagged, leftover = await asyncio.to_thread(sums.reduce, share, plan.parts, readers, owed)
+            blob, (scales, flagged), leftover = await asyncio.to_thread(sums.reduce, share, plan.parts, readers, owed)
         except BadContribution as error:
             return Reduced(undecodable=error.peer)
+        except _NotAsSigned as error:
+            self._ranges.pop(error.key, None)
+            return Reduced(unreadable=[error.holder])
         self._made[blob] = plan.height, leftover
         if len(self._made) > plan.count + _SPARE_JOBS:
             self._retire(next(iter(self._made)))
-        return Reduced(blob=blob, flagged=flagged)
+        made = Slice(blob=blob, owner=self._context.board.me, scales=scales, flagged=flagged)
+        signature = statements.sign_slice(self._context.notary, plan, made)
+        return Reduced(blob=blob, scales=scales, flagged=flagged, signature=signature)
 
     def _read(self, holder: str, key: _Range) -> "asyncio.Task[Reader | None]":
         task = self._ranges.get(key)
         if task is None or (task.done() and (task.exception() or task.result() is None)):
-            task = self._ranges[key] = asyncio.create_task(self._download(holder, *key))
+            task = self._ranges[key] = asyncio.create_task(self._checked(holder, key))
         return task
 
-    async def _download(self, holder: str, blob: Blob, start: int, stop: int) -> Reader | None:
+    async def manifest(self, holder: str, blob: Blob, codec: DeltaCodec) -> bytes:
+        """The one that we have checked, or else what the holder says. Raises `CallFailed`."""
+        blobs = self._context.store.blobs
+        if holder != self._context.board.me:
+            return self._manifests.get((blob, codec)) or await self._context.transfer.read_manifest(holder, blob, codec)
+        if not blobs.has(blob):
+            raise Refused("we do not hold that")
+        return await manifest_in(blobs, blob, codec)
+
+    async def _checked(self, holder: str, key: _Range) -> Reader | None:
+        """We sign for the mean of what the manifests name, so other bytes would convict us."""
+        try:
+            manifest = await self.manifest(holder, key.blob, key.codec)
+            if sha256(manifest).hex() != key.manifest:
+                raise Refused("a manifest that its author has not signed")
+            self._manifests[key.blob, key.codec] = manifest
+            read = await self._download(holder, key.blob, key.start, key.stop)
+        except CallFailed as error:
+            log.debug("stage %d: no part: %s", self._stage, error)
+            return None
+        unit = piece_bytes(key.codec)
+
+        def checked(offset: int, size: int) -> bytes:
+            if not is_indexed(manifest, unit, key.start + offset, data := read(offset, size)):
+                raise _NotAsSigned(holder, key)
+            return data
+
+        return checked
+
+    async def _download(self, holder: str, blob: Blob, start: int, stop: int) -> Reader:
         blobs = self._context.store.blobs
         if holder == self._context.board.me:
-            return (lambda offset, size: blobs.read(blob, start + offset, size)) if blobs.has(blob) else None
+            return lambda offset, size: blobs.read(blob, start + offset, size)
         self._scratch = self._scratch or Scratch(blobs.folder)
         extent = self._scratch.reserve(stop - start)
 
@@ -140,9 +196,6 @@ class Reducer:
         self._reading_from.append(holder)
         try:
             await self._context.transfer.read_range(holder, blob, start, stop, keep)
-        except CallFailed as error:
-            log.debug("stage %d: no part: %s", self._stage, error)
-            return None
         finally:
             self._reading_from.remove(holder)
         return extent.read

@@ -11,6 +11,7 @@ from swarm_node.roster.view import View
 from swarm_node.store.commit import Commit, Tip
 from swarm_node.store.deltas import is_stale
 
+REMEMBERED_ROUNDS = 8
 _SEED_PREFERENCE = 4  # its uplink carries no microbatches and no slices
 
 
@@ -41,11 +42,16 @@ def keeps_work(old: Commit, new: Commit) -> bool:
 
 def offenders(history: Iterable[Commit]) -> set[str]:
     """Peers flagged in several of the last rounds. They still contribute, but lead last and own no slice."""
-    flags = Counter(peer for commit in itertools.islice(history, 8) for peer in commit.header.flagged)
+    flags = Counter(peer for commit in itertools.islice(history, REMEMBERED_ROUNDS) for peer in commit.header.flagged)
     return {peer for peer, count in flags.items() if count >= 3}
 
 
-def line(view: View, stage: int, mine: Tip, avoided: Collection[str] = ()) -> list[str]:
+def is_newcomer(view: View, peer: str, credited: Collection[str]) -> bool:
+    """In an open run an identity costs nothing until it has had work accepted."""
+    return view.run.config.access == "open" and peer not in credited
+
+
+def line(view: View, stage: int, mine: Tip, avoided: Collection[str] = (), credited: Collection[str] = ()) -> list[str]:
     """Who would lead the step after this commit, in order. A node with deltas but no replica comes last."""
     replicas, thin = view.replicas(stage), view.thin_links(stage, as_owners=True)
     members = [
@@ -56,12 +62,18 @@ def line(view: View, stage: int, mine: Tip, avoided: Collection[str] = ()) -> li
         and not view.beats[peer].leaving
     ]
     drawn = _drawn(members, f"{stage}/{mine.round}")
-    return sorted(drawn, key=lambda peer: (peer not in replicas, peer in avoided, peer in thin))
+
+    def demerits(peer: str) -> tuple[bool, ...]:
+        is_distrusted = peer in avoided or peer in view.faults
+        return peer not in replicas, is_distrusted, is_newcomer(view, peer, credited), peer in thin
+
+    return sorted(drawn, key=demerits)
 
 
-def leaders(view: View, stage: int, mine: Tip) -> dict[str, int]:
-    """Those who are at work on this commit's child, with their progress."""
-    working = view.working(stage).items()
+def leaders(view: View, stage: int, mine: Tip, overdue: Collection[str] = ()) -> dict[str, int]:
+    """Those who are at work on this commit's child and are worth waiting for, with their progress."""
+    distrusted = {*overdue, *view.faults} if view.voters(stage) > 1 else overdue
+    working = [(peer, held) for peer, held in view.working(stage).items() if peer not in distrusted]
     return {peer: held.leading for peer, held in working if held.leading is not None and held.tip.hash == mine.hash}
 
 
@@ -147,13 +159,14 @@ def _has_second_copies(view: View) -> bool:
 
 
 def staying(view: View, me: str) -> list[str]:
-    return [peer for peer, beat in view.beats.items() if peer != me and not beat.leaving]
+    return [peer for peer, beat in view.admitted.items() if peer != me and not beat.leaving]
 
 
 def is_safe(view: View, stage: int, me: str, mine: Tip) -> bool:
-    """Whether a node that is staying holds this commit, or a better one."""
+    """Whether a node that is staying holds this commit, or a better one, or the others have no use for it."""
     held = view.holdings[stage]
-    return any(peer in held and held[peer].tip.rank >= mine.rank for peer in staying(view, me))
+    is_wanted = me not in view.shut_out and me not in view.disputed[stage]
+    return not is_wanted or any(peer in held and held[peer].tip.rank >= mine.rank for peer in staying(view, me))
 
 
 def custodian(view: View, stage: int, me: str, refusals: Mapping[str, int]) -> str | None:
@@ -161,7 +174,7 @@ def custodian(view: View, stage: int, me: str, refusals: Mapping[str, int]) -> s
 
     def spare_uplink(peer: str) -> float:
         beat = view.beats[peer]
-        return (beat.uplink or timing.ASSUMED_UPLINK) * (_SEED_PREFERENCE if beat.seed else 1)
+        return (beat.uplink or timing.ASSUMED_UPLINK) * (_SEED_PREFERENCE if peer in view.seeds else 1)
 
     fit = [peer for peer in staying(view, me) if peer in view.working(stage) and peer not in view.thin_links(stage)]
     return max(_drawn(fit, me), key=lambda peer: (-refusals.get(peer, 0), spare_uplink(peer)), default=None)
@@ -169,7 +182,7 @@ def custodian(view: View, stage: int, me: str, refusals: Mapping[str, int]) -> s
 
 def backup(view: View, stage: int) -> str | None:
     """The peer that keeps a copy of a stage with a single replica, so that its loss needs no seed."""
-    staying = {peer: beat for peer, beat in view.beats.items() if not (beat.seed or beat.leaving or beat.trouble)}
+    staying = {peer: beat for peer, beat in view.admitted.items() if not (beat.seed or beat.leaving or beat.trouble)}
     if sum(holding.training for peer, holding in view.holdings[stage].items() if peer in staying) > 1:
         return None
     return next(iter(_drawn((peer for peer, beat in staying.items() if not beat.hosts(stage)), str(stage))), None)

@@ -16,13 +16,15 @@ from swarm_node.diloco.messages import (
     Receipt,
     Reduced,
 )
+from swarm_node.diloco.proofs import Proofs
 from swarm_node.diloco.sync import StageSync
 from swarm_node.net.rpc import Caller, Refused
 
 
 class StageSyncs(list[StageSync]):
     def __init__(self, context: Context, checkpoints: int) -> None:
-        super().__init__(StageSync(context, stage, checkpoints) for stage in range(context.store.stages))
+        self._proofs = Proofs(context)
+        super().__init__(StageSync(context, stage, checkpoints, self._proofs) for stage in range(context.store.stages))
         self._store = context.store
         self._board = context.board
         context.calls.serve(OFFER, self._on_offer)
@@ -31,7 +33,7 @@ class StageSyncs(list[StageSync]):
         context.calls.serve(HISTORY, self._on_history)
 
     async def run(self) -> None:
-        await aio.every([*(sync.run() for sync in self), self._keep_delivering()])
+        await aio.every([*(sync.run() for sync in self), self._keep_delivering(), self._proofs.keep_collecting()])
 
     async def seal(self) -> None:
         """All the replicas' work. Their microbatches must have ended."""

@@ -9,18 +9,22 @@ from collections.abc import Callable
 
 from swarm_node import aio, timing
 from swarm_node.diloco import actions, rules
+from swarm_node.diloco.audit import Auditor
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.contributor import Contributor, Trainable
 from swarm_node.diloco.custody import Custody
 from swarm_node.diloco.follower import Follower
 from swarm_node.diloco.leader import Leader
-from swarm_node.diloco.messages import MAX_DELTAS, Deltas, OfferRequest, Receipt
+from swarm_node.diloco.messages import Deltas, OfferRequest, Receipt
+from swarm_node.diloco.proofs import Proofs
 from swarm_node.diloco.reducer import Reducer
+from swarm_node.diloco.scrutiny import Scrutiny
+from swarm_node.diloco.witness import Witness
 from swarm_node.errors import BadData
 from swarm_node.net.rpc import Refused
 from swarm_node.roster.heartbeat import MAX_DEPOSITORS, Holding
 from swarm_node.store.blob_store import UNREADABLE
-from swarm_node.store.commit import Anchor, Commit, Tip, child, genesis
+from swarm_node.store.commit import MAX_DELTAS, Anchor, Commit, Tip, child, genesis
 from swarm_node.store.state import state_sizes
 from swarm_node.transfer import Unavailable
 
@@ -32,7 +36,7 @@ _FAILED_FETCHES = 5
 
 
 class StageSync:
-    def __init__(self, context: Context, stage: int, checkpoints: int) -> None:
+    def __init__(self, context: Context, stage: int, checkpoints: int, proofs: Proofs) -> None:
         """`checkpoints` is how many to keep. A peer gives 0, and follows only what it hosts or backs up."""
         self.stage = stage
         self.held: Commit | None = context.store.best(stage)
@@ -44,7 +48,9 @@ class StageSync:
         self._board = context.board
         self._store = context.store
         self._checkpoints = checkpoints
-        self._follower = Follower(context, stage)
+        self._auditor = Auditor(context, self.reducer, proofs)
+        self._follower = Follower(context, stage, Scrutiny(context, stage, self._auditor))
+        self._witness = Witness(context, stage)
         self._leader: Leader | None = None
         self._sealing: asyncio.Task[None] | None = None
         self._delivering: asyncio.Task[None] | None = None
@@ -136,6 +142,7 @@ class StageSync:
             tip=held.tip,
             training=bool(replica and replica.commit),
             ready=ready,
+            established=bool(replica and self._witness.is_established(held, sealed + self.unsealed)),
             leading=self._leader.progress if self._leader else None,
             sealed=sealed,
             unsealed=self.unsealed,
@@ -167,9 +174,11 @@ class StageSync:
             return False
 
     def _state(self) -> actions.StageState:
-        held, replica = self._tip, self.contributor
-        if (activity := actions.round_activity(self._board.view, self.stage, held)) != self._activity[0]:
+        held, replica, overdue = self._tip, self.contributor, self._witness.overdue
+        if (activity := actions.round_activity(self._board.view, self.stage, held, overdue)) != self._activity[0]:
             self._activity = activity, aio.now()
+        if self.held and replica:
+            self._witness.watch(self.held, self._avoided, aio.now() - self._activity[1])
         return actions.StageState(
             stage=self.stage,
             me=self._board.me,
@@ -179,6 +188,8 @@ class StageSync:
             has_deltas=bool(self.custody.due(self.held)),
             cannot_write=self.trouble is not None,
             avoided=self._avoided,
+            credited=self.held.header.credits if self.held else (),
+            overdue=overdue,
             quiet_for=aio.now() - self._activity[1],
             resting=aio.now() < self._resting_until,
         )
@@ -232,18 +243,38 @@ class StageSync:
             if self.held is None or commit.tip.rank > self.held.tip.rank:
                 await self._adopt(commit)
 
+        # A lone holder could name a new commit every time, so the failures count against it.
+        view = self._board.view
+        alone = view.holders(self.stage, goal) if view.is_unconfirmed(self.stage, goal) else []
         try:
-            await self._follower.approach(goal, reached)
+            await aio.first(self._follower.approach(goal, reached), *(self._until_overdue(peer) for peer in alone))
         except (Unavailable, BadData) as error:
             log.debug("stage %d: %s", self.stage, error)
             await asyncio.sleep(1)
-            if rules.target(self._board.view, self.stage, self._tip) == goal:
-                self._failures[goal.hash] += 1
-                if isinstance(error, BadData) or self._failures[goal.hash] >= _FAILED_FETCHES:
-                    self._board.pass_over(goal.hash)
+            if alone or rules.target(self._board.view, self.stage, self._tip) == goal:
+                self._failures[source := alone[0] if alone else goal.hash] += 1
+                if isinstance(error, BadData) or self._failures[source] >= _FAILED_FETCHES:
+                    self._pass_over(goal.hash, alone)
+
+    async def _until_overdue(self, holder: str) -> None:
+        """Gives up on a commit's only holder, however much progress its transfers make."""
+        started = aio.now()
+        while (held := (view := self._board.view).holdings[self.stage].get(holder)) or holder not in view.beats:
+            if aio.now() - started > view.limits.leader_term((), view.closing):
+                if held and view.is_unconfirmed(self.stage, held.tip):
+                    raise BadData("a commit that does not arrive")
+                started = aio.now()
+            await asyncio.sleep(timing.CHECK_SECONDS)
+
+    def _pass_over(self, hash_: str, alone: list[str]) -> None:
+        self._board.pass_over(hash_)
+        for holder in alone:
+            if self._board.view.is_alone(self.stage, holder):
+                self._board.pass_over(holder)
+                self._board.complain(holder, "stalling")
 
     async def _lead(self, parent: Commit, anchor: Anchor | None) -> None:
-        self._leader = Leader(self._context, parent, self.offer, self.reducer)
+        self._leader = Leader(self._context, parent, self.offer, self.reducer, self._auditor)
         self.publish()
         try:
             if commit := await self._leader.lead(anchor):
@@ -267,6 +298,7 @@ class StageSync:
         await self._adopt(commit)
 
     async def _adopt(self, commit: Commit) -> None:
+        self._witness.committed(self.held, commit, self._board.local.is_established(self.stage))
         self.held, before = commit, self._accounted
         if before is None or commit.tip.rank > before.tip.rank:
             lost = self.custody.accounted_for(before) - self.custody.accounted_for(commit) if before else 0
@@ -307,6 +339,7 @@ class StageSync:
         if self.held is None or self.trouble:
             raise Refused("it has nothing to offer")
         self._offered_on = self.held
+        self._witness.offered()
         waiting = sum(delta.serial > request.merged for delta in self.custody.own(self._as_seen(self.held, request)))
         if self.contributor and waiting < (MAX_DELTAS if request.closing else 1):
             await self.seal(request.merged)

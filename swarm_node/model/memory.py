@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from swarm_node.codecs import radial
 from swarm_node.config.run import Run, StageSpec
 from swarm_node.config.schema import Precision
 from swarm_node.model.layout import is_block_matrix, nf4_bytes
@@ -151,11 +152,13 @@ class MemoryPlanner:
             return 0, 0
         # A span that ends the model runs each backward straight after its forward; the others only queue.
         count, blocks = 1 if ends_model else load.in_flight, sum(stage.blocks for stage in stages)
-        if load.offload:  # torch rounds pinned memory up to a power of two
-            return 0, count * blocks * (1 << (self._hidden - 1).bit_length())
+        pinned = 1 << (self._hidden - 1).bit_length()  # torch rounds pinned memory up to a power of two
+        directions = count * pinned // 2 if radial.is_sent(self._run.config.compression.gradients) else 0
+        if load.offload:
+            return 0, count * blocks * pinned + 2 * directions
         if load.recompute:
-            return count * blocks * self._hidden, 0
-        return count * sum(stage.kept + (0 if load.lean else stage.casts) for stage in stages), 0
+            return count * blocks * self._hidden, directions
+        return count * sum(stage.kept + (0 if load.lean else stage.casts) for stage in stages), directions
 
     def _backward_bytes(self, stages: list[_StageNeeds], ends_model: bool, load: Load) -> int:
         """What one block's backward pass needs besides."""

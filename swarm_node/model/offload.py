@@ -6,18 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+InRam = tuple[Tensor, torch.device]  # with where it came from
+
 
 def kept_in_ram() -> AbstractContextManager[Any]:
     """As torch's `save_on_cpu`, which however waits for the card at every tensor."""
-    return torch.autograd.graph.saved_tensors_hooks(_to_ram, _to_device)
+    return torch.autograd.graph.saved_tensors_hooks(to_ram, to_device)
 
 
-def _to_ram(tensor: Tensor) -> tuple[Tensor, torch.device]:
+def to_ram(tensor: Tensor) -> InRam:
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
     return copy.copy_(tensor.detach(), non_blocking=True), tensor.device
 
 
-def _to_device(kept: tuple[Tensor, torch.device]) -> Tensor:
+def to_device(kept: InRam) -> Tensor:
     return kept[0].to(kept[1], non_blocking=True)
 
 

@@ -48,7 +48,7 @@ class Charter:
 class Orders(Record):
     """What the organiser has decided since the start. The highest sequence number holds."""
 
-    format: Literal[1, 2] = Field(description="2 once it has amendments or recoveries, which a reader of 1 would drop.")
+    format: Literal[1, 2] = Field(description="2 once it has any field after `revoked`, which a reader of 1 drops.")
     run: str
     sequence: Count = 0
     state: Literal["train", "pause", "stop"] = "train"
@@ -58,13 +58,20 @@ class Orders(Record):
     revoked: list[str] = []
     amendments: list[Amendment] = []
     recoveries: Count = Field(0, description="The rollbacks that the first seed has ordered by itself.")
+    seeds: list[PeerId] = Field([], description="Appointed, besides the organiser's own.")
+    seated: dict[str, list[PeerId]] = Field({}, description="By invitation, the identities that hold its seats.")
 
 
 class _Invitation(Record):
-    format: Literal[1]
+    format: Literal[1, 2] = Field(description="2 if it has seats, which a reader of 1 would not count.")
     run: str
     expires: int
     key: bytes = Field(min_length=32, max_length=32)
+    seats: int | None = None
+
+    @property
+    def id(self) -> str:
+        return self.key.hex()[:16]
 
 
 class _Pass(Record):
@@ -76,10 +83,11 @@ class _Pass(Record):
     proof: bytes = b""
 
 
-def make_token(charter: Charter, identity: Identity, seconds: float) -> str:
+def make_token(charter: Charter, identity: Identity, seconds: float, seats: int | None = None) -> str:
     secret = Ed25519PrivateKey.generate()
     key = secret.public_key().public_bytes_raw()
-    invitation = pack(_Invitation(format=1, run=charter.id, expires=int(time.time() + seconds), key=key))
+    expires = int(time.time() + seconds)
+    invitation = pack(_Invitation(format=2 if seats else 1, run=charter.id, expires=expires, key=key, seats=seats))
     signature = identity.sign("invitation", invitation).signature
     token = _Pass(invitation=invitation, signature=signature, secret=secret.private_bytes_raw())
     return base64.urlsafe_b64encode(pack(token)).decode()
@@ -94,7 +102,7 @@ def _open_token(token: str) -> tuple[_Pass, _Invitation, Ed25519PrivateKey]:
 
 
 def token_id(token: str) -> str:
-    return _open_token(token)[1].key.hex()[:16]
+    return _open_token(token)[1].id
 
 
 class Access:
@@ -106,6 +114,7 @@ class Access:
         self.orders = Orders(format=1, run="")
         self.signed_orders = b""
         self.credential: bytes | None = None
+        self.newly_seated: dict[str, list[str]] = {}  # admitted here, and not yet in the orders
         self._invitation = functools.lru_cache(4096)(self._verify)
         if token:
             # Peers show a signature of their own id, never the secret, so nobody can reuse another's credential.
@@ -125,9 +134,10 @@ class Access:
         if orders.sequence <= self.orders.sequence:
             return False
         self.orders, self.signed_orders = orders, data
+        self.newly_seated = {}
         return True
 
-    def refusal(self, peer: str, credential: bytes | None) -> str | None:
+    def refusal(self, peer: str, credential: bytes | None, needs_seat: bool = False) -> str | None:
         if self.charter is None or peer == self.charter.organiser:
             return None
         if peer in self.orders.banned:
@@ -139,11 +149,22 @@ class Access:
         invitation = self._invitation(peer, credential)
         if invitation is None:
             return "the invitation is not for this run; ask the organiser for a new one"
-        if invitation.key.hex()[:16] in self.orders.revoked:
+        if invitation.id in self.orders.revoked:
             return "the organiser has revoked this invitation"
         if invitation.expires < time.time():
             return "the invitation has expired; ask the organiser for a new one"
+        if needs_seat and not self._seat(peer, invitation):
+            return "every seat of the invitation is taken; use the --dir that you joined with, or ask for another"
         return None
+
+    def _seat(self, peer: str, invitation: _Invitation) -> bool:
+        """The first seed decides who has the seats. Until it has, each node gives the free ones to the first comers."""
+        seated = [*self.orders.seated.get(invitation.id, []), *self.newly_seated.get(invitation.id, [])]
+        if invitation.seats is None or peer in seated:
+            return True
+        if len(seated) < invitation.seats:
+            self.newly_seated.setdefault(invitation.id, []).append(peer)
+        return len(seated) < invitation.seats
 
     def _verify(self, peer: str, credential: bytes) -> _Invitation | None:
         assert self.charter

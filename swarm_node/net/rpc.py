@@ -68,6 +68,12 @@ class Method(Generic[Q, R]):
     rate: float = 50  # calls a second from one peer; more are delayed
     bulk: bool = False  # its deadline starts again whenever bytes of a bulk reply come from that peer
     total_rate: float | None = None  # from all peers, for a call that is costly to answer
+    is_heartbeat: bool = False
+
+    @property
+    def needs_seat(self) -> bool:
+        """Whether it takes part in the run. A visitor such as `status` or `export` has a new identity every time."""
+        return self.is_heartbeat or self.traffic in ("pipeline", "averaging")
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,7 @@ class Gate(Protocol):
     run: str
     credential: bytes | None
 
-    def refusal(self, peer: str, credential: bytes | None) -> str | None: ...
+    def refusal(self, peer: str, credential: bytes | None, needs_seat: bool = False) -> str | None: ...
 
 
 @dataclass
@@ -241,7 +247,7 @@ class Rpc:
             if envelope.method == "closed":
                 why = printable(envelope.error or "")
                 raise NotAdmitted(why) if envelope.version == VERSION else OtherRelease(envelope.version, why)
-            if reason := self._mismatch(envelope) or self.gate.refusal(peer, line.credential):
+            if reason := self._mismatch(envelope) or self.gate.refusal(peer, line.credential, method.needs_seat):
                 raise BadData(f"we turned it away: {reason}")
             if size > max_payload:
                 raise BadData(f"a reply of {size} bytes")
@@ -331,7 +337,8 @@ class Rpc:
         async with asyncio.timeout(2 * _IDLE_SECONDS):
             envelope, size = await read_head(stream.reader, expect_head)
         line.credential = envelope.credential or line.credential
-        if reason := self._mismatch(envelope) or self.gate.refusal(stream.peer, line.credential):
+        needs_seat = envelope.method in self._handlers and self._handlers[envelope.method][0].needs_seat
+        if reason := self._mismatch(envelope) or self.gate.refusal(stream.peer, line.credential, needs_seat):
             raise NotAdmitted(reason)
         if envelope.method not in self._handlers:
             if size:

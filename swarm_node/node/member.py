@@ -21,6 +21,7 @@ from swarm_node.errors import BadData, UserError
 from swarm_node.file_cache import FileCache
 from swarm_node.net.access import Charter
 from swarm_node.net.address import JoinAddress
+from swarm_node.net.notary import KeyNotary
 from swarm_node.net.rpc import Caller, Method
 from swarm_node.net.wire import Count, Message
 from swarm_node.node.joining import JOIN, Node, Welcome, leads_to, read_address, stored_charter
@@ -77,13 +78,13 @@ class Member:
         self.warnings: list[str] = []
         node.access.adopt(charter)
         name = name.encode(errors="replace").decode()[:100]
-        self.board = Board(charter.run, node.identity.id, name, seed, node.access.orders)
+        self.board = Board(charter.run, node.identity.id, name, seed, node.access.orders, charter.organiser)
         self.roster = Roster(self.board, node.network, node.access, self.tasks)
         self.transfer = Transfer(self.rpc, [store.blobs, self.files], lambda peer: peer in self.board.view.beats)
         keep = self.run.config.checkpoints.keep if seed else 0
         self.cache = FileCache(self.board, self.transfer, self.files)
         origin = ModelOrigin(self.board, self.cache, store.blobs)
-        self.context = Context(self.board, self.rpc, store, self.transfer, origin)
+        self.context = Context(self.board, self.rpc, store, self.transfer, origin, KeyNotary(node.identity, charter.id))
         self.syncs = StageSyncs(self.context, keep)
         self.presence = Presence(node, self.roster)
         self._entries: dict[str, list[str]] = {}
@@ -159,7 +160,7 @@ class Member:
         rounds = [checkpoint[0].tip.round for checkpoint in self.store.checkpoints()]
         status = describe(view, self.charter.id, str(self.address), recent, self._old_names, rounds)
         status.warnings += self.warnings
-        seeds = [self.board.local] if self.board.local.seed else [beat for beat in view.beats.values() if beat.seed]
+        seeds = [self.board.local] if self.board.local.seed else [view.beats[peer] for peer in view.seeds]
         if status.state == "finished" and not any(seed.finished for seed in seeds):
             status.state = "waiting"  # an export that followed now would miss the last round
             status.reason = "a seed is fetching the last round" if seeds else "no seed is there to take the last round"

@@ -121,7 +121,7 @@ class Organiser:
         with self.lock:
             before = self.orders
             after = before.model_copy(update={**changes, "run": self.charter.id, "sequence": before.sequence + 1})
-            if after.amendments or after.recoveries:
+            if after.amendments or after.recoveries or after.seeds or after.seated:
                 after = after.model_copy(update={"format": 2})
             if len(signed := self.identity.sign("orders", pack(after)).pack()) > MAX_ORDERS_BYTES:
                 raise UserError("The orders would be too large to pass on. Add less data, or start a new run.")

@@ -156,7 +156,7 @@ class Peer:
         """Returns once a seed holds the last checkpoint, or none has come for it."""
         board = self._board
         while True:
-            if board.view.finished:  # from the commits themselves: any peer could say that it is a seed
+            if board.view.finished:
                 orders = board.local.orders
                 await self._wait_for_a_seed(orders)
                 if board.local.orders == orders:  # else it may have been extended or resumed
@@ -171,8 +171,9 @@ class Peer:
         board, served = self._board, self._member.transfer.bytes_served
         activity: object = None
         since = aio.now()
-        while board.local.orders == orders and not any(b.finished for b in board.view.beats.values() if b.seed):
-            seeds = {peer: (beat.holdings, served[peer]) for peer, beat in board.view.beats.items() if beat.seed}
+        while board.local.orders == orders and not any(board.view.beats[peer].finished for peer in board.view.seeds):
+            # One that is not appointed gets its time to download too. Only its word that it is done counts for nothing.
+            seeds = {peer: (beat.holdings, served[peer]) for peer, beat in board.view.admitted.items() if beat.seed}
             if seeds != activity:
                 activity, since = seeds, aio.now()
             limits, whole = board.view.limits, (0, len(board.view.stages))

@@ -40,7 +40,7 @@ class Presence:
         beats = self._board.view.beats
         offered = [p for p, beat in beats.items() if beat.relay and p != self._board.me]
         direct = [p for p in offered if not all(map(is_relayed, self._network.book.get(p, [])))]
-        direct.sort(key=lambda peer: (not beats[peer].seed, random.random()))
+        direct.sort(key=lambda peer: (peer not in self._board.view.seeds, not beats[peer].seed, random.random()))
         return {peer: beats[peer].boot for peer in direct}
 
     async def adapt(self) -> None:

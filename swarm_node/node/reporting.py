@@ -12,6 +12,7 @@ from swarm_node.pipeline.meter import Meter
 from swarm_node.pipeline.speedometer import Speedometer
 from swarm_node.replica.compute import Compute
 from swarm_node.roster.heartbeat import MAX_REASON, Gauges, Report
+from swarm_node.roster.standing import WORDS
 from swarm_node.store.commit import Commit
 from swarm_node.store.credit import credit_of
 
@@ -94,6 +95,8 @@ class Reporter:
             return "its compute thread has hung; restart it"
         if local.trouble:
             return local.trouble
+        if self._board.me in view.shut_out:
+            return f"the others have shut it out: {WORDS[view.faults[self._board.me]]}"
         if local.leaving:
             return "handing its work over"
         if hosting is None:

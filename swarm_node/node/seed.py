@@ -9,6 +9,7 @@ from swarm_node import aio
 from swarm_node.config.run import Run
 from swarm_node.config.schema import RunConfig
 from swarm_node.errors import UserError
+from swarm_node.node.invitations import seat
 from swarm_node.node.joining import ensure_identity, listen_addresses, open_node, read_address, stored_charter
 from swarm_node.node.member import Member, find_run
 from swarm_node.node.organise import Organiser, create_run
@@ -72,6 +73,7 @@ class Seed:
         self._losses.see(status, member.store.checkpoints())
         member.transfer.protected = self._losses.protected
         self._recover()
+        self._confirm_seats()
         self._watch_milestones(status.checkpoints)
         troubles = {sync.trouble for sync in member.syncs if sync.trouble}
         member.warnings = [*troubles, *filter(None, [self._losses.alarm, self._recovery_note()])]
@@ -108,6 +110,13 @@ class Seed:
                 if self._failed_recovery is None:
                     log.warning("The automatic rollback failed: %s", error)
                 self._failed_recovery = f"The automatic rollback failed: {error}"
+            member.sync_orders()
+
+    def _confirm_seats(self) -> None:
+        member = self._member
+        if member.board.me == member.charter.organiser and member.node.access.newly_seated:
+            with contextlib.suppress(OSError, UserError):  # tried again with the next report
+                seat(Organiser(member.node.folder.path), member.node.access.newly_seated)
             member.sync_orders()
 
     def _recovery_note(self) -> str | None:

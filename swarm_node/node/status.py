@@ -68,6 +68,13 @@ class SourceStatus(BaseModel):
     validation_loss: float | None
 
 
+class Suspect(BaseModel):
+    peer: str
+    name: str
+    reason: str
+    shut_out: bool
+
+
 class Status(BaseModel):
     format: Literal[1] = 1
     run: str
@@ -90,6 +97,7 @@ class Status(BaseModel):
     contributors: list[Contributor]
     checkpoints: list[int]  # rounds that this node keeps
     warnings: list[str] = []
+    suspects: list[Suspect] = []
     sources: list[SourceStatus] = []  # of a mixture
     learning_rate: float = 0
     diverged: bool = False
@@ -110,13 +118,14 @@ def describe(
         if not all(recent) and beat.report.accepted > accepted.get(peer, 0):
             accepted[peer] = beat.report.accepted
     ranked = sorted(accepted.items(), key=lambda item: -item[1])
-    sources = [beat.report for beat in view.beats.values() if beat.hosts(0)]
+    sources = [beat.report for beat in view.admitted.values() if beat.hosts(0)]
     validations = [r.validation for r in sources if r.validation and r.validation[0] <= view.round]
     validation_round, by_source = max(validations, key=lambda validation: validation[0], default=(None, []))
     state = "finished" if view.finished else "waiting" if view.standstill else "training"
     rate = sum(report.tokens_per_second for report in sources) if state == "training" else 0
     total = run.config.training.total_tokens
     rates = placement.throughputs(view.costs, {p: v for p, v in view.volunteers.items() if p not in view.routes.idle})
+    suspects = _suspects(view, names)
     return Status(
         run=run_id,
         name=run.config.name,
@@ -142,15 +151,40 @@ def describe(
         tokens_per_second=rate,
         seconds_left=max(0, total - view.tokens) / rate if rate else None,
         stages=[_stage(view, stage, rates[stage]) for stage in view.stages],
-        peers=[_peer(view, peer, beat, accepted, recent) for peer, beat in sorted(view.beats.items()) if not beat.seed],
-        seeds=[peer for peer, beat in view.beats.items() if beat.seed],
+        peers=[
+            _peer(view, peer, beat, accepted, recent)
+            for peer, beat in sorted(view.beats.items())
+            if beat.span or not beat.seed
+        ],
+        seeds=[peer for peer, beat in view.beats.items() if beat.seed and not beat.span],
         contributors=[Contributor(peer=p, name=names.get(p) or short(p), tokens=n) for p, n in ranked],
         checkpoints=checkpoints,
-        warnings=relay_warnings(view),
+        warnings=[*relay_warnings(view), *map(_warning, suspects)],
+        suspects=suspects,
         reconstruction_error=max(_gauge(view, "reconstruction_error"), default=None),
         least_expert_load=min(_gauge(view, "least_expert_load"), default=None),
         most_expert_load=max(_gauge(view, "most_expert_load"), default=None),
     )
+
+
+def _suspects(view: View, names: dict[str, str]) -> list[Suspect]:
+    from swarm_node.roster.standing import WORDS
+
+    reasons = {
+        peer: f"it says that it is a seed; if that is so, run `swarm-node appoint {peer}`"
+        for peer, beat in view.beats.items()
+        if beat.seed and peer not in view.seeds
+    }
+    reasons |= dict.fromkeys(chain(*view.disputed), "its commit leaves the other replicas out, and is not followed")
+    reasons |= {peer: WORDS[fault] for peer, fault in view.faults.items() if peer in view.beats}
+    return [
+        Suspect(peer=peer, name=names.get(peer) or short(peer), reason=reason, shut_out=peer in view.shut_out)
+        for peer, reason in sorted(reasons.items())
+    ]
+
+
+def _warning(suspect: Suspect) -> str:
+    return f"{suspect.name} is {'shut out' if suspect.shut_out else 'not relied on'}: {suspect.reason}."
 
 
 def relay_warnings(view: View) -> list[str]:

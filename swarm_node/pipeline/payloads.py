@@ -1,8 +1,11 @@
 """The bytes behind a microbatch's header and behind its reply's, and the checks that they must pass."""
 
-import numpy as np
+import itertools
 
-from swarm_node.codecs import tensors
+import numpy as np
+import torch
+
+from swarm_node.codecs import radial, tensors
 from swarm_node.config.run import Run
 from swarm_node.data.marks import counted, unmarked
 from swarm_node.errors import BadData
@@ -15,7 +18,7 @@ Bytes = bytes | memoryview
 
 
 class Payloads:
-    """A request is activations and labels. A reply is their gradient, and in a reversible run the activations again."""
+    """A request is activations and labels. A reply is their gradient, and what some runs send with it."""
 
     def __init__(self, run: Run) -> None:
         codecs = run.config.compression
@@ -24,11 +27,14 @@ class Payloads:
         self._label_type = np.dtype(f"<u{run.data.token_bytes}")
         self._activations = codecs.activations
         self._activation_bytes = tensors.encoded_size(codecs.activations, self._shape)
-        self._reply = [(codecs.gradients, MAX_GRADIENT)]
+        self._reply: list[tuple[str, float, tuple[int, int, int]]] = [(codecs.gradients, MAX_GRADIENT, self._shape)]
+        if radial.is_sent(codecs.gradients):
+            self._reply.append((radial.CODEC, MAX_GRADIENT, radial.shape_of(self._shape)))
         if run.model.reversible:
-            self._reply.append((codecs.returned_activations, MAX_ACTIVATION))
+            self._reply.append((codecs.returned_activations, MAX_ACTIVATION, self._shape))
+        self._ends = list(itertools.accumulate(tensors.encoded_size(codec, shape) for codec, _, shape in self._reply))
         self.request_bytes = self._activation_bytes + run.config.microbatch_tokens * self._label_type.itemsize
-        self.reply_bytes = sum(tensors.encoded_size(codec, self._shape) for codec, _ in self._reply)
+        self.reply_bytes = self._ends[-1]
 
     def request(self, activations: memoryview, targets: np.ndarray) -> bytes:
         self._check(self._activations, activations, MAX_ACTIVATION)
@@ -47,13 +53,17 @@ class Payloads:
         return activations, targets
 
     def reply_parts(self, payload: Bytes) -> list[memoryview]:
-        cut = tensors.encoded_size(self._reply[0][0], self._shape) if len(self._reply) > 1 else len(payload)
-        return [memoryview(payload)[:cut], memoryview(payload)[cut:]][: len(self._reply)]
+        return [memoryview(payload)[start:end] for start, end in itertools.pairwise([0, *self._ends[:-1], None])]
+
+    def gradient(self, payload: Bytes) -> np.ndarray:
+        """Flat, and decoded on the processor, so that the card goes on with its work."""
+        data = torch.from_numpy(np.frombuffer(self.reply_parts(payload)[0], np.uint8).copy())
+        return tensors.decode(self._reply[0][0], data, self._shape).numpy().reshape(-1)
 
     def check_reply(self, payload: Bytes) -> None:
-        for part, (codec, limit) in zip(self.reply_parts(payload), self._reply, strict=True):
-            self._check(codec, part, limit)
+        for part, (codec, limit, shape) in zip(self.reply_parts(payload), self._reply, strict=True):
+            self._check(codec, part, limit, shape)
 
-    def _check(self, codec: str, data: Bytes, limit: float) -> None:
-        if tensors.check(codec, data, self._shape) > limit:
+    def _check(self, codec: str, data: Bytes, limit: float, shape: tuple[int, int, int] | None = None) -> None:
+        if tensors.check(codec, data, shape or self._shape) > limit:
             raise BadData("absurdly large values")

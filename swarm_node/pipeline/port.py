@@ -12,7 +12,7 @@ from swarm_node.config.run import Run
 from swarm_node.pipeline.codec_errors import CodecErrors
 
 # What is sent, and from which stage. Each has axes of its own.
-Cut = tuple[Literal["activations", "gradients", "returned_activations"], int]
+Cut = tuple[Literal["activations", "gradients", "returned_activations", "radial"], int]
 
 
 class Port:
@@ -29,8 +29,9 @@ class Port:
     def tokens(self, array: np.ndarray) -> Tensor:
         return self._upload(array, torch.int64)
 
-    def decode(self, codec: str, data: memoryview) -> Tensor:
-        return tensors.decode(codec, self._upload(np.frombuffer(data, np.uint8), torch.uint8), self._shape)
+    def decode(self, codec: str, data: memoryview, width: int | None = None, unbiased: bool = False) -> Tensor:
+        shape = (*self._shape[:2], width or self._shape[2])
+        return tensors.decode(codec, self._upload(np.frombuffer(data, np.uint8), torch.uint8), shape, unbiased)
 
     def encode(self, codec: str, tensor: Tensor, cut: Cut) -> Tensor:
         if tensors.axes_size(codec, self._shape) and cut not in self._trackers:

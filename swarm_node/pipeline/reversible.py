@@ -44,8 +44,8 @@ class ReversibleChain(StageChain):
     def backward(self, flight: Flight, reply: Sequence[memoryview]) -> Reply:
         with self._finishing(flight):
             assert flight.inputs is not None
-            gradient = self._decode_gradient(reply[0])
-            hidden = self._port.decode(self._codecs.returned_activations, reply[1])
+            hidden = self._port.decode(self._codecs.returned_activations, reply[-1])
+            gradient = self._decode_gradient(reply, hidden)
             for replica, _ in reversed(flight.pins):
                 hidden, gradient = _rewind(replica.stage, hidden, gradient, flight.positions)
             if not (entry := flight.pins[0][0].stage).first:

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swarm_node.codecs import radial
 from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision
 from swarm_node.data.marks import read_labels, unmarked
-from swarm_node.model.offload import drop_values
+from swarm_node.model.offload import InRam, drop_values, to_device, to_ram
 from swarm_node.pipeline.overflow import ForwardWatch, LossScale
 from swarm_node.pipeline.port import Port
 from swarm_node.replica.replica import Replica, Step, Version
@@ -40,6 +41,9 @@ class Flight:
     steps: list[int] = field(default_factory=list)  # that each pinned replica had taken
     inputs: Tensor | None = None
     outputs: Tensor | None = None
+    # Copies of those two, where their values are dropped and the gradient's radial part needs them.
+    input_values: InRam | None = None
+    output_values: InRam | None = None
     router_losses: list[Tensor] = field(default_factory=list)
     positions: Tensor | None = None  # where rows hold several chats
     counted_share: float = 1.0  # of its tokens, that count towards the loss
@@ -120,6 +124,7 @@ class StageChain:
         for replica, version in flight.pins:
             replica.unpin(version)
         flight.pins, flight.inputs, flight.outputs, flight.router_losses = [], None, None, []
+        flight.input_values = flight.output_values = None
 
     def forward(
         self, stages: Sequence[int], inputs: Inputs, train: bool, targets: np.ndarray | None = None
@@ -130,14 +135,20 @@ class StageChain:
         with self._abandoning(flight):
             activations = self._port.encode(self._codecs.activations, flight.outputs, ("activations", stages[-1]))
             if train:
-                drop_values(flight.outputs)
+                flight.output_values = self._drop(flight.outputs)
                 if flight.inputs is not None and flight.inputs.requires_grad and flight.pins[0][0].stage.offload:
-                    drop_values(flight.inputs)
+                    flight.input_values = self._drop(flight.inputs)
             return flight, activations
+
+    def _drop(self, tensor: Tensor) -> InRam | None:
+        kept = to_ram(tensor.detach().bfloat16()) if radial.is_sent(self._codecs.gradients) else None
+        drop_values(tensor)
+        return kept
 
     def backward(self, flight: Flight, reply: Sequence[memoryview]) -> Reply:
         with self._finishing(flight):
-            return self._backpropagate(flight, self._decode_gradient(reply[0]))
+            gradient = self._decode_gradient(reply, flight.output_values and to_device(flight.output_values))
+            return self._backpropagate(flight, gradient)
 
     def to_the_end(
         self, stages: Sequence[int], inputs: Inputs, targets: np.ndarray, train: bool
@@ -152,8 +163,10 @@ class StageChain:
         with self._finishing(flight):
             return loss, self._backpropagate(flight, self._loss_weight())
 
-    def _decode_gradient(self, data: memoryview) -> Tensor:
-        gradient = self._port.decode(self._codecs.gradients, data)
+    def _decode_gradient(self, reply: Sequence[memoryview], outputs: Tensor | None) -> Tensor:
+        gradient = self._port.decode(self._codecs.gradients, reply[0], unbiased=True)
+        if outputs is not None and radial.is_sent(self._codecs.gradients):
+            radial.restore(gradient, outputs, self._port.decode(radial.CODEC, reply[1], width=1))
         return gradient.mul_(self._scale.value) if self._scale.enabled else gradient
 
     def _loss_weight(self) -> Tensor:
@@ -181,11 +194,17 @@ class StageChain:
         assert flight.inputs is not None and flight.outputs is not None
         weights = [self._loss_weight() * flight.counted_share for _ in flight.router_losses]
         torch.autograd.backward([flight.outputs, *flight.router_losses], [gradient, *weights])
-        return [] if flight.inputs.grad is None else self._reply(flight.stages[0], flight.inputs, flight.inputs.grad)
+        if flight.inputs.grad is None:
+            return []
+        inputs = to_device(flight.input_values) if flight.input_values else flight.inputs
+        return self._reply(flight.stages[0], inputs, flight.inputs.grad)
 
     def _reply(self, stage: int, inputs: Tensor, gradient: Tensor) -> Reply:
         unscaled = gradient.div_(self._scale.value) if self._scale.enabled else gradient
-        return [self._port.encode(self._codecs.gradients, unscaled, ("gradients", stage))]
+        reply = [self._port.encode(self._codecs.gradients, unscaled, ("gradients", stage))]
+        if radial.is_sent(self._codecs.gradients):
+            reply.append(self._port.encode(radial.CODEC, radial.part(unscaled, inputs), ("radial", stage)))
+        return reply
 
     def step(self, swarm_tokens: int) -> None:
         steps = {stage: replica.step_if_due(swarm_tokens) for stage, replica in self.replicas.items()}

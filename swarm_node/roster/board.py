@@ -4,13 +4,16 @@ from swarm_node.aio import Signal, now
 from swarm_node.config.amendment import versions
 from swarm_node.config.run import Run
 from swarm_node.net.access import Orders
-from swarm_node.roster.heartbeat import Heartbeat
+from swarm_node.roster.heartbeat import Fault, Heartbeat
 from swarm_node.roster.local import LocalState
+from swarm_node.roster.standing import LEADING_FAULTS
 from swarm_node.roster.view import View
+
+_COMPLAINT_ROUNDS = 32
 
 
 class Board:
-    def __init__(self, run: Run, me: str, name: str, seed: bool, orders: Orders) -> None:
+    def __init__(self, run: Run, me: str, name: str, seed: bool, orders: Orders, organiser: str = "") -> None:
         self.runs = versions([run], orders.amendments)  # by amendment
         self.me = me
         self.local = LocalState(name, seed, self._on_local_change)
@@ -20,6 +23,9 @@ class Board:
         self._orders = orders
         self._beats: dict[str, Heartbeat] = {}
         self._unfetchable: dict[str, float] = {}
+        self._organiser = organiser
+        self._convicted: dict[str, Fault] = {}
+        self._complaints: dict[str, tuple[Fault, int]] = {}  # with the round
         self._view: View | None = None
 
     @property
@@ -38,7 +44,7 @@ class Board:
             self._view = None
         if self._view is None:
             beats = {self.me: self.local.heartbeat} | self._beats
-            self._view = View(self.run, beats, self._orders, set(self._unfetchable))
+            self._view = View(self.run, beats, self._orders, set(self._unfetchable), self._convicted, self._organiser)
         return self._view
 
     def _touch(self) -> None:
@@ -66,7 +72,38 @@ class Board:
         self.runs, self._orders = versions(self.runs, orders.amendments), orders
         self.local.obey(orders.sequence)
 
-    def pass_over(self, hash_: str) -> None:
-        """Leave a commit that we failed to fetch out of the running for a while."""
-        self._unfetchable[hash_] = now() + self.view.limits.rival_commit
+    def pass_over(self, name: str) -> None:
+        """Leave a commit that we failed to fetch out of the running for a while, or whatever one peer alone holds."""
+        self._unfetchable[name] = now() + self.view.limits.rival_commit
         self._touch()
+
+    def is_appointed(self, peer: str) -> bool:
+        return peer == self._organiser or peer in self._orders.seeds
+
+    def is_convicted(self, peer: str) -> bool:
+        return peer in self._convicted
+
+    def convict(self, peer: str, fault: Fault) -> None:
+        """Shut a peer out on proof, for as long as this node runs."""
+        self._convicted = self._convicted | {peer: fault}
+        self.review_complaints()
+        self._touch()
+
+    def complain(self, peer: str, fault: Fault) -> None:
+        """Tell the others what we have seen. It counts once most replicas of a stage say the same."""
+        if self._complaints.get(peer) == (fault, self.view.round):
+            return
+        if fault in LEADING_FAULTS:  # of one leader only, so that some are always left
+            self._complaints = {other: made for other, made in self._complaints.items() if made[0] != fault}
+        if fault not in LEADING_FAULTS or peer not in self._complaints:
+            self._complaints[peer] = fault, self.view.round
+        self.review_complaints()
+
+    def review_complaints(self) -> None:
+        """They lapse, so that a peer that was misjudged or has been mended comes back."""
+        if self._complaints:
+            now_ = self.view.round
+            self._complaints = {
+                p: made for p, made in self._complaints.items() if abs(now_ - made[1]) < _COMPLAINT_ROUNDS
+            }
+        self.local.set_complaints({peer: fault for peer, (fault, _) in self._complaints.items()} | self._convicted)

@@ -19,6 +19,8 @@ MAX_WITNESSED = 32
 MAX_CLAIMS = 1024
 MAX_DEPOSITORS = 32
 MAX_REASON = 300
+MAX_COMPLAINTS = 32
+Fault = Literal["false-commit", "false-slice", "bad-deltas", "bad-microbatches", "stalling", "unfair"]
 
 
 class Holding(Record):
@@ -27,6 +29,7 @@ class Holding(Record):
     tip: Tip
     training: bool = Field(False, description="It has a replica; a seed or a backup has only the commit.")
     ready: bool = Field(False, description="The replica is current, so it takes traffic, slices and leadership.")
+    established: bool = Field(False, description="It has had work merged, and an honest leader would wait for more.")
     leading: Count | None = Field(None, description="Its progress, while it leads the outer step after `tip`.")
     sealed: Count = Field(0, description="Tokens in its own deltas that are not in `tip`.")
     unsealed: Count = 0
@@ -41,7 +44,7 @@ class Holding(Record):
     @property
     def role(self) -> tuple[object, ...]:
         """What others act on, so that a change in it should reach them at once."""
-        return self.tip.hash, self.ready, self.leading is None, self.deposits
+        return self.tip.hash, self.ready, self.established, self.leading is None, self.deposits
 
 
 class Relayed(Record):
@@ -127,6 +130,7 @@ class Heartbeat(Message):
     witnessed: dict[PeerId, Count] = Field(
         {}, max_length=MAX_WITNESSED, description="Tokens exchanged with its busiest neighbours in the last two rounds."
     )
+    complaints: dict[PeerId, Fault] = Field({}, max_length=MAX_COMPLAINTS, description="What it has seen others do.")
     report: Report = Report()
 
     def fits(self, stages: int) -> bool:

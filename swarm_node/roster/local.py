@@ -3,7 +3,17 @@
 import secrets
 from collections.abc import Callable
 
-from swarm_node.roster.heartbeat import MAX_CLAIMS, MAX_REASON, Heartbeat, Holding, Link, Relayed, Report
+from swarm_node.roster.heartbeat import (
+    MAX_CLAIMS,
+    MAX_COMPLAINTS,
+    MAX_REASON,
+    Fault,
+    Heartbeat,
+    Holding,
+    Link,
+    Relayed,
+    Report,
+)
 
 
 class LocalState:
@@ -37,6 +47,7 @@ class LocalState:
         self.holdings: dict[int, Holding] = {}
         self.claims: dict[int, int] = {}
         self.witnessed: dict[str, int] = {}
+        self.complaints: dict[str, Fault] = {}
         self.report = Report()
         self._on_change = on_change
         self._sequence = 0
@@ -74,6 +85,7 @@ class LocalState:
                 holdings=self.holdings,
                 claims=self.claims,
                 witnessed=self.witnessed,
+                complaints=self.complaints,
                 report=self.report,
             )
         return self._heartbeat
@@ -166,6 +178,14 @@ class LocalState:
         if (reason[:MAX_REASON], diverged) != (self.blocked, self.diverged):
             self.blocked, self.diverged = reason[:MAX_REASON], diverged
             self._changed()
+
+    def is_established(self, stage: int) -> bool:
+        return stage in self.holdings and self.holdings[stage].established
+
+    def set_complaints(self, complaints: dict[str, Fault]) -> None:
+        if (latest := dict(list(complaints.items())[-MAX_COMPLAINTS:])) != self.complaints:
+            self.complaints = latest
+            self._changed(urgent=True)
 
     def set_report(self, report: Report, witnessed: dict[str, int]) -> None:
         self.report, self.witnessed = report, witnessed

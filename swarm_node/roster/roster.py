@@ -36,7 +36,7 @@ class Contacts(Message):
     peers: dict[PeerId, Addresses] = Field({}, max_length=_CONTACTS_TOLD)
 
 
-BEAT = Method("beat", Heartbeat, Heartbeat)
+BEAT = Method("beat", Heartbeat, Heartbeat, is_heartbeat=True)
 CONTACTS = Method("contacts", Message, Contacts, rate=2)
 ORDERS = Method("orders", Message, Message, rate=2, bulk=True)
 
@@ -150,7 +150,11 @@ class Roster:
             log.debug("heartbeat failed: %s", error)
             if isinstance(error, OtherRelease):
                 self._note_release(peer, member, error)
-            elif isinstance(error, NotAdmitted) and member.was_alive and ANOTHER_RUN not in str(error):
+            elif (
+                isinstance(error, NotAdmitted)
+                and (member.was_alive or member.lasting)
+                and ANOTHER_RUN not in str(error)
+            ):
                 self.refusal = str(error)
             took = aio.now() - started
             if member.heard > started or took > SILENCE_SECONDS + 2:  # it called us, or we were the frozen one
@@ -185,7 +189,7 @@ class Roster:
     def _hear(self, peer: str, beat: Heartbeat) -> None:
         if not beat.fits(len(self.board.run.model.stages)):
             raise Refused("a heartbeat that does not fit the run")
-        self.meet({peer: beat.addresses}, lasting=beat.seed)
+        self.meet({peer: beat.addresses}, lasting=beat.seed and self.board.is_appointed(peer))
         if (member := self._members.get(peer)) is None:
             raise Refused("the swarm is full")
         if not member.alive:

@@ -10,7 +10,8 @@ from swarm_node import timing
 from swarm_node.config.run import Run
 from swarm_node.net.access import Orders
 from swarm_node.placement import Volunteer
-from swarm_node.roster.heartbeat import Heartbeat, Holding
+from swarm_node.roster import standing
+from swarm_node.roster.heartbeat import Fault, Heartbeat, Holding
 from swarm_node.routes import Routes, plan_routes
 from swarm_node.store.commit import Anchor, Tip
 from swarm_node.text import short
@@ -19,39 +20,100 @@ from swarm_node.timing import Limits, Measured
 
 class View:
     def __init__(
-        self, run: Run, beats: Mapping[str, Heartbeat], orders: Orders, unfetchable: Collection[str] = ()
+        self,
+        run: Run,
+        beats: Mapping[str, Heartbeat],
+        orders: Orders,
+        unfetchable: Collection[str] = (),
+        convicted: Mapping[str, Fault] | None = None,
+        organiser: str = "",
     ) -> None:
+        """Against the `convicted`, this node has proof."""
         self.run = run
         self.beats = beats
         self.orders = orders
         self.stages = range(len(run.model.stages))
         self._unfetchable = unfetchable
+        self._convicted = convicted or {}
+        self._organiser = organiser
         self._thin_links: dict[tuple[int, bool], set[str]] = {}
 
     @cached_property
+    def seeds(self) -> set[str]:
+        """Those that the organiser vouches for. Any node can call itself one."""
+        appointed = (self._organiser, *self.orders.seeds)
+        return {peer for peer in appointed if peer in self.beats and self.beats[peer].seed}
+
+    @cached_property
+    def faults(self) -> dict[str, Fault]:
+        found = {**standing.upheld(self.beats), **self._convicted}
+        return {peer: fault for peer, fault in found.items() if peer not in self.seeds}
+
+    @cached_property
+    def shut_out(self) -> set[str]:
+        return {peer for peer, fault in self.faults.items() if fault not in standing.LEADING_FAULTS}
+
+    @cached_property
+    def admitted(self) -> Mapping[str, Heartbeat]:
+        return {p: beat for p, beat in self.beats.items() if p not in self.shut_out} if self.shut_out else self.beats
+
+    @cached_property
+    def disputed(self) -> list[set[str]]:
+        """By stage."""
+        distrusted = {*self.faults, *self._unfetchable}
+        finished = {peer for peer in self.seeds if self.beats[peer].finished}
+        return [standing.disputed(held, self.seeds, finished, distrusted) for held in self._announced]
+
+    def voters(self, stage: int) -> int:
+        return sum(holding.established for holding in self._announced[stage].values())
+
+    def is_contested(self, stage: int, tip: Tip) -> bool:
+        return standing.is_contested(self._announced[stage], tip)
+
+    def is_unconfirmed(self, stage: int, tip: Tip) -> bool:
+        held = self._announced[stage]
+        is_vouched_for = any(seed in held and held[seed].tip.hash == tip.hash for seed in self.seeds)
+        return standing.is_unconfirmed(held, tip) and not is_vouched_for
+
+    def is_alone(self, stage: int, peer: str) -> bool:
+        """Whether a peer is ahead of the stage's replicas by itself, even with a commit that we pass over."""
+        holding = self.beats[peer].holdings.get(stage) if peer in self.beats else None
+        return holding is not None and self.is_unconfirmed(stage, holding.tip)
+
+    @cached_property
     def holdings(self) -> list[dict[str, Holding]]:
-        """By stage. Only commits that can be fetched compete, and only the organiser starts an era or amends."""
+        """By stage, those that compete."""
+        return [
+            {peer: holding for peer, holding in held.items() if peer not in out} if out else held
+            for held, out in zip(self._announced, self.disputed, strict=True)
+        ]
+
+    @cached_property
+    def _announced(self) -> list[dict[str, Holding]]:
+        """Only commits that can be fetched count, and only the organiser starts an era or amends."""
         found: list[dict[str, Holding]] = [{} for _ in self.stages]
-        for peer, beat in self.beats.items():
+        era, amendment = self.orders.era, len(self.orders.amendments)
+        for peer, beat in self.admitted.items():
+            has_no_say = beat.leaving or beat.is_broken
             for stage, holding in beat.holdings.items():
                 tip = holding.tip
                 # By round 2 every stage has been trained, so initial weights would be a silent fresh start.
                 outgrown = tip.height == 0 and tip.era == 0 and self.highest_round > 1
-                is_ordered = tip.era <= self.orders.era and tip.anchor.amendment <= len(self.orders.amendments)
+                is_ordered = tip.era <= era and tip.anchor.amendment <= amendment
                 if is_ordered and tip.hash not in self._unfetchable and not outgrown:
-                    found[stage][peer] = holding
+                    found[stage][peer] = holding.model_copy(update={"established": False}) if has_no_say else holding
         return found
 
     @cached_property
     def best(self) -> list[Tip | None]:
         """By stage. Later stages prefer the first stage's side of a fork."""
-        first = max((holding.tip for holding in self.holdings[0].values()), key=lambda tip: tip.rank, default=None)
+        tips = [{holding.tip.hash: holding.tip for holding in held.values()}.values() for held in self.holdings]
+        first = max(tips[0], key=lambda tip: tip.rank, default=None)
 
         def merit(tip: Tip) -> tuple[object, ...]:
             return tip.era, first is not None and tip.anchor.is_near(first.anchor), tip.rank
 
-        later = (max((h.tip for h in held.values()), key=merit, default=None) for held in self.holdings[1:])
-        return [first, *later]
+        return [first, *(max(rivals, key=merit, default=None) for rivals in tips[1:])]
 
     def holders(self, stage: int, tip: Tip) -> list[str]:
         return [peer for peer, holding in self.holdings[stage].items() if holding.tip.hash == tip.hash]
@@ -83,7 +145,7 @@ class View:
     @cached_property
     def volunteers(self) -> dict[str, Volunteer]:
         found, (forward, backward) = {}, timing.boundary_bytes(self.run)
-        for peer, beat in self.beats.items():
+        for peer, beat in self.admitted.items():
             if beat.speed and not beat.is_broken and (beat.destination or not beat.leaving):
                 stages = range(*beat.span) if beat.span and not beat.leaving else ()
                 serving = bool(stages) and all(peer in self.replicas(stage) for stage in stages)
@@ -114,7 +176,7 @@ class View:
 
     @cached_property
     def highest_round(self) -> int:
-        return max(beat.round for beat in self.beats.values())
+        return max((beat.round for beat in self.admitted.values()), default=0)
 
     @property
     def round(self) -> int:
@@ -203,7 +265,7 @@ class View:
     def finished(self) -> bool:
         first = self.best[0]
         unmerged = any(held.tokens or held.deposits for held in self.working(0).values() if held.ready)
-        idle = not (unmerged or any(self.pending.values()) or any(beat.feeding for beat in self.beats.values()))
+        idle = not (unmerged or any(self.pending.values()) or any(beat.feeding for beat in self.admitted.values()))
         stopped = self.orders.state == "stop" and idle
         if not (first and self.aligned and first.era == self.orders.era) or self.amending:
             return False
@@ -226,7 +288,7 @@ class View:
             first = self.best[0]
             if self.best[stage] is None and self.highest_round > 0:
                 return f"the state of blocks {lo}:{hi} is missing; start a seed or a peer whose folder holds it"
-            hosts = {peer: beat for peer, beat in self.beats.items() if beat.hosts(stage) and not beat.leaving}
+            hosts = {peer: beat for peer, beat in self.admitted.items() if beat.hosts(stage) and not beat.leaving}
             if not hosts:
                 return f"no peer hosts blocks {lo}:{hi}"
             if all(beat.is_broken for beat in hosts.values()):

@@ -28,6 +28,7 @@ class BlobStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._indexes: dict[str, bytes] = {}
+        self._manifests: dict[str, dict[int, bytes]] = {}
         folder.mkdir(parents=True, exist_ok=True)
 
     def path(self, blob: Blob) -> Path:
@@ -50,6 +51,15 @@ class BlobStore:
         if blob.digest not in self._indexes:
             self._indexes[blob.digest] = index_file(self.path(blob))
         return self._indexes[blob.digest]
+
+    def known_manifest(self, blob: Blob, unit: int) -> bytes | None:
+        return self._manifests.get(blob.digest, {}).get(unit)
+
+    def manifest(self, blob: Blob, unit: int) -> bytes:
+        """Like `index`, for units of another size."""
+        if (manifest := self.known_manifest(blob, unit)) is None:
+            manifest = self._manifests.setdefault(blob.digest, {})[unit] = index_file(self.path(blob), unit)
+        return manifest
 
     def is_intact(self, blob: Blob) -> bool:
         """Unlike `verify` it changes nothing, so a running node's folder is safe."""
@@ -103,6 +113,7 @@ class BlobStore:
 
     def remove(self, name: str) -> None:
         self._indexes.pop(name, None)
+        self._manifests.pop(name, None)
         (self.folder / name).unlink(missing_ok=True)
 
     def names(self) -> list[str]:

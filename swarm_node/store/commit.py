@@ -8,13 +8,17 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from swarm_node.blobs import Blob, Digest, sha256
+from swarm_node.config.schema import DeltaCodec
 from swarm_node.errors import BadData
 
-FORMAT = 2  # 1 has no `serials`, `shares` or amendments, and calls `swarm_tokens` "weight"
+FORMAT = 2  # 1 has no signatures, `serials`, `shares` or amendments, and calls `swarm_tokens` "weight"
+MAX_DELTAS = 4  # of one author and stage that wait to be merged; further work stays in its replica
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 _Peer = Annotated[str, Field(max_length=64)]
 Name = Annotated[str, Field(max_length=100)]
+Signature = Annotated[str, Field(max_length=3000)]
+Scale = Annotated[float, Field(ge=0, le=1)]
 
 
 class NewerFormat(BadData):
@@ -53,6 +57,7 @@ class Tip(_Part):
     height: _Count
     tokens: _Count
     anchor: Anchor
+    authors: _Count = Field(0, description="How many peers' deltas it has dealt with.")
 
     @property
     def round(self) -> int:
@@ -67,6 +72,35 @@ class Tip(_Part):
 class Slice(_Part):
     blob: Blob
     owner: _Peer
+    scales: dict[_Peer, Scale] = Field({}, description="Of the deltas that its owner cut down or left out.")
+    flagged: list[_Peer] = []
+    signature: Signature = ""
+
+
+class Offer(_Part):
+    """What an author signs of a delta."""
+
+    serial: _Count
+    height: _Count
+    rounds: int = Field(ge=1, lt=1 << 50)
+    tokens: int = Field(ge=1, lt=1 << 50)
+    entered: _Count
+    counted: float = Field(gt=0, le=1)
+    name: Name
+    blob: Blob
+    codec: DeltaCodec
+    manifest: Digest
+    positions: Digest
+    signature: Signature
+
+
+class Input(_Part):
+    """One author's deltas in an outer step."""
+
+    holder: _Peer
+    tokens: int = Field(ge=1, lt=1 << 62, description="What was signed for, or less if others witnessed less.")
+    offers: list[Offer] = Field(min_length=1, max_length=MAX_DELTAS)
+    refused: bool = Field(False, description="They are spent without being part of the mean.")
 
 
 class Contribution(_Part):
@@ -107,6 +141,9 @@ class Header(_Part):
     shares: dict[_Peer, Share] = {}
     amendment: _Count = Field(0, description="The one that it was made under: that of its parent's anchor.")
     anchor_amendment: _Count = Field(0, description="In the first stage, the one that it brings into effect.")
+    leader: _Peer = Field("", description="None made round 0, a rollback, or a skipped stage's unchanged commit.")
+    inputs: dict[_Peer, Input] = {}
+    signature: Signature = Field("", description="The leader's, of the bytes before this field. So it stays last.")
 
 
 @dataclass(frozen=True)
@@ -151,7 +188,14 @@ class Commit:
             height=header.height,
             tokens=header.tokens,
             anchor=anchor,
+            authors=len(header.inputs or header.contributions),
         )
+
+    @property
+    def signed_bytes(self) -> bytes | None:
+        """None if anything follows the signature, where anyone could have put it."""
+        ending = b',"signature":"%b"}' % self.header.signature.encode(errors="replace")
+        return self.data.removesuffix(ending) if self.data.endswith(ending) else None
 
 
 def _format_of(data: bytes) -> int:
@@ -228,7 +272,7 @@ def child(
 def reissue(checkpoint: list[Commit], era: int, latest_amendment: int = 0) -> list[Commit]:
     """A kept checkpoint as the start of a new era, which outranks everything that was trained after it."""
     fresh: dict[str, object] = {"format": FORMAT, "era": era, "parent": None}
-    fresh |= {"slices": [], "contributions": {}, "flagged": []}
+    fresh |= {"slices": [], "contributions": {}, "flagged": [], "leader": "", "inputs": {}, "signature": ""}
     own_anchor = {"anchor_parent": sha256(b"%d" % era).hex(), "anchor_amendment": latest_amendment}
     first = Commit.of(checkpoint[0].header.model_copy(update=fresh | own_anchor))
     anchored = fresh | {"anchor": first.tip.anchor, "swarm_tokens": first.header.tokens}

@@ -9,9 +9,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from swarm_node.blobs import Blob, sha256
+from swarm_node.blobs import Blob, Digest, sha256
+from swarm_node.codecs.deltas import encoded_size
 from swarm_node.config.schema import DeltaCodec
-from swarm_node.store.commit import Commit, Name
+from swarm_node.store import state
+from swarm_node.store.commit import Commit, Name, Offer, Signature
 from swarm_node.store.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,10 @@ _FRESH_ROUNDS = 32
 def is_stale(height: int, commit: Commit) -> bool:
     """Whether work from that height is too old to help: the run has since more than doubled."""
     return commit.header.height - height > max(_FRESH_ROUNDS, height)
+
+
+def piece_bytes(codec: DeltaCodec) -> int:
+    return encoded_size(codec, state.PIECE)
 
 
 class Delta(BaseModel):
@@ -44,6 +50,14 @@ class Delta(BaseModel):
     positions: dict[_Count, _Count] = Field({}, max_length=1 << 14)
     blob: Blob
     codec: DeltaCodec = Field(description="An amendment may change the run's before this is merged.")
+    manifest: Digest = Field(description="Of its pieces' digests, so that each piece can be checked by itself.")
+    signature: Signature = ""
+
+    @property
+    def offer(self) -> Offer:
+        """Its positions can be many, so only their digest goes into a commit."""
+        positions = sha256(str(sorted(self.positions.items())).encode()).hex()
+        return Offer.model_validate(vars(self) | {"positions": positions})
 
     def is_spent(self, commit: Commit) -> bool:
         """Whether no descendant of the commit can merge it."""

@@ -38,6 +38,7 @@ class Folder:
         self.charter = path / "run.signed"
         self.config = path / "config.json"
         self.orders = path / "orders.signed"
+        self.invitations = path / "invitations.json"
         self.join = path / "join.txt"
         self.stats = path / "stats.jsonl"
         self.status = path / "status.json"

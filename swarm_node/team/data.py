@@ -30,12 +30,12 @@ class _RowPort(Port):
     def tokens(self, array: np.ndarray) -> Tensor:
         return super().tokens(array[self._rows])
 
-    def decode(self, codec: str, data: memoryview) -> Tensor:
-        return super().decode(codec, data)[self._rows].clone()
+    def decode(self, codec: str, data: memoryview, width: int | None = None, unbiased: bool = False) -> Tensor:
+        return super().decode(codec, data, width, unbiased)[self._rows].clone()
 
     def encode(self, codec: str, tensor: Tensor, cut: Cut) -> Tensor:
         # A sum, since gloo cannot gather parts of unequal sizes.
-        whole = tensor.new_zeros(self._shape)
+        whole = tensor.new_zeros((self._shape[0], *tensor.shape[1:]))
         whole[self._rows] = tensor.detach()
         dist.all_reduce(whole)
         return super().encode(codec, whole, cut)

@@ -26,7 +26,7 @@ def replica(commit=FIRST, tokens=0, leading=None, uplink=20 * MBIT, **fields):
 
 
 def view_of(size=10**9, **beats):
-    return View(toy_run(1, size, 100, "uint4", 100), beats, Orders(format=1, run=""))
+    return View(toy_run(1, size, 100, "uint4", 100), beats, Orders(format=1, run=""), organiser="seed")
 
 
 def training(me, **changes):
@@ -90,7 +90,9 @@ def fitted_view(tokens, uplink=20 * MBIT, rate=1000, rounds=10**8):
         peer: replica(tokens=own, uplink=uplink, report=report, service=0.01)
         for peer, own in (("a", tokens), ("b", 10))
     }
-    return View(toy_run(1, 10**9, rounds, "uint4", 100, fit_rounds=True), beats, Orders(format=1, run=""))
+    return View(
+        toy_run(1, 10**9, rounds, "uint4", 100, fit_rounds=True), beats, Orders(format=1, run=""), organiser="seed"
+    )
 
 
 def test_a_round_that_is_not_set_lasts_four_times_its_averaging_on_measured_links():

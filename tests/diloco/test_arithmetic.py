@@ -16,7 +16,7 @@ GOLDEN_STATES = [
     "146a14381a032263a458ff39d356716a8a77a5f12422ba3f5acacad7c0fe9d8f",
     "8df28d722c31fee103b1715b7eda679ef7b17bab0c57144c8c2829c5795e9cd4",
 ]
-GOLDEN_COMMIT = "06c2a978d6f0c80df293d253c03c1798b859a905d11760435c826eda68f39a76"
+GOLDEN_COMMIT = "038bf7714a7a95af0054af44f328293209f5fda44ac489dbb90db2fea68b2762"
 FORMAT_1_COMMIT = (
     b'{"format":1,"stage":0,"parent":"416ad4ab5530176152d6417d1a1e96d7ae7d445b977cc95d2284273bdfb9ff0d","era":0,"hei'
     b'ght":2,"weight":8,"tokens":8,"anchor":null,"anchor_parent":"416ad4ab5530176152d6417d1a1e96d7ae7d445b977cc95d22'

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from swarm_node.diloco.arithmetic import screen
+from swarm_node.diloco.screen import Products, mean_weights, screen
 from swarm_node.net.access import Orders
 from swarm_node.roster.heartbeat import Heartbeat, Report
 from swarm_node.roster.view import View
@@ -20,9 +20,9 @@ def honest(tokens, signal=0.5, seed=0):
 
 
 def screened(rows, tokens, robust=True, late=()):
-    parts = [part(count, late=index in late) for index, count in enumerate(tokens)]
-    weights, suspect = screen(rows @ rows.T, parts, robust, step_tokens=10)
-    return weights, np.flatnonzero(suspect).tolist()
+    parts = {index: part(count, late=index in late) for index, count in enumerate(tokens)}
+    scales, flagged = screen(Products(len(rows), np.split(rows, 2, 1)), parts, robust, step_tokens=10)
+    return mean_weights(parts, scales), flagged
 
 
 @pytest.mark.parametrize("signal", [0, 0.05, 0.5])
@@ -61,6 +61,17 @@ def test_a_flipped_delta_is_left_out(replicas, scale):
     rows[1] *= scale
     weights, suspects = screened(rows, tokens)
     assert suspects == [1] and weights[1] == 0 and weights.sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("sent", ["noise", "nothing", "a hundredth"])
+@pytest.mark.parametrize("replicas", [4, 8, 16])
+def test_a_delta_with_no_work_in_it_is_left_out_though_honest_ones_are_nearly_orthogonal(replicas, sent):
+    rows = honest(tokens := [100] * replicas, signal=0.1)
+    assert rows[0] @ rows[1] < 0.1 * rows[0] @ rows[0]
+    noise = np.random.default_rng(1).normal(0, rows[2].std(), len(rows[2]))
+    rows[2] = {"noise": noise, "nothing": 0, "a hundredth": rows[2] / 100}[sent]
+    weights, suspects = screened(rows, tokens)
+    assert suspects == [2] and weights[2] == 0 and weights.sum() == pytest.approx(1)
 
 
 def test_nobody_is_flagged_for_being_alone_in_changing_a_slice_that_is_seldom_used():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from swarm_node.codecs import deltas
+from swarm_node.diloco.arithmetic import Arithmetic
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.messages import Part, Plan
 from swarm_node.diloco.reducer import Reducer
@@ -11,7 +12,7 @@ from swarm_node.net.access import Orders
 from swarm_node.roster.board import Board
 from swarm_node.store.commits import CommitStore
 from swarm_node.store.state import PIECE
-from tests.simulation.toys import toy_run
+from tests.simulation.toys import ToyNotary, toy_run
 
 PIECES = 4
 
@@ -25,20 +26,28 @@ def decoded(store, blob):
 async def test_it_outlives_a_change_of_range_and_not_a_rollback(tmp_path, era, count):
     store, rng = CommitStore(tmp_path, 1), np.random.default_rng(0)
     board = Board(toy_run(1, PIECES * PIECE, codec="uint4"), "me", "", False, Orders(format=1, run=""))
-    reducer = Reducer(Context(board, None, store, None, None), 0)
+    reducer = Reducer(Context(board, None, store, None, None, ToyNotary("me")), 0)
 
     def delta(scale):
         return store.blobs.write(deltas.encode("uint4", rng.normal(0, scale, PIECE)) for _ in range(PIECES))
 
     async def mean(blobs, height, last_slices, era=0, index=0, count=1):
-        parts = {name: Part(holder="me", blobs=[blob], tokens=10) for name, blob in zip("ab", blobs, strict=True)}
+        manifest = Arithmetic(board.run, 0, store.blobs).manifest
+        parts = {
+            name: Part(holder="me", blobs=[blob], manifests=[manifest(blob)], tokens=10)
+            for name, blob in zip("ab", blobs, strict=True)
+        }
         plan = Plan(stage=0, era=era, height=height, last_slices=last_slices, parts=parts, index=index, count=count)
         while not (reply := await reducer.reduce("me", plan)).is_final:
             pass
         return reply.blob
 
+    def error(offers, slices):
+        sent = np.concatenate([decoded(store, blob) for blob in slices])
+        return np.mean([decoded(store, blob) for blob in offers], 0) - sent
+
     first = await mean(offers := [delta(1), delta(1)], 0, [])
-    leftover = np.mean([decoded(store, blob) for blob in offers], 0) - decoded(store, first)
-    slices = [await mean([delta(0)] * 2, 1, [first.digest], era, index, count) for index in range(count)]
-    sent_later = np.concatenate([decoded(store, blob) for blob in slices])
-    assert np.linalg.norm(sent_later - leftover * (era == 0)) < 0.15 * np.linalg.norm(leftover)
+    leftover, offers = error(offers, [first]), [delta(1), delta(1)]
+    slices = [await mean(offers, 1, [first.digest], era, index, count) for index in range(count)]
+    paid = -error(offers, slices) @ leftover / (leftover @ leftover)
+    assert paid == pytest.approx(1 - era, abs=0.02)

@@ -33,7 +33,17 @@ HOSTS = ["/ip4/127.0.0.1/tcp/1"]
 PARTS = {"p": Contribution(offer=DIGEST, tokens=1)}
 COMMIT = child(genesis(1, BLOB), ORIGIN, BLOB, [Slice(blob=BLOB, owner="p")], PARTS, ["q"], {0: 1}, {"p": 1})
 DELTA = Delta(
-    stage=0, author="p", serial=1, era=0, height=1, rounds=1, tokens=1, positions={0: 1}, blob=BLOB, codec="fp32"
+    stage=0,
+    author="p",
+    serial=1,
+    era=0,
+    height=1,
+    rounds=1,
+    tokens=1,
+    positions={0: 1},
+    blob=BLOB,
+    codec="fp32",
+    manifest=DIGEST,
 )
 PART = messages.Part(holder="p", blobs=[BLOB], tokens=1)
 RECORDS = [
@@ -51,6 +61,7 @@ RECORDS = [
     messages.OfferRequest(stage=0, parent="0" * 64, merged=1, closing=False),
     messages.Deltas(deltas=[DELTA]),
     messages.Plan(stage=0, era=0, height=1, last_slices=[DIGEST], parts={"p": PART}, index=0, count=1),
+    messages.Charge(accused="p"),
     messages.Receipt(held=True),
     messages.Reduced(blob=BLOB, flagged=["p"]),
     messages.HistoryRequest(stage=0, hash=DIGEST, have=[DIGEST]),

@@ -61,6 +61,9 @@ def test_a_further_seed_carries_the_run_once_the_first_is_gone(swarm, tmp_path):
     files = lambda seed: sorted(path.name for path in seed.folder.glob("files/*"))  # noqa: E731
     swarm.until(lambda: second.status() and files(second) == files(first), "copy of the data")
     swarm.status(lambda status: status["peers"], "word of the peer", second)  # until then it knows only the first
+    swarm.status(lambda status: f"swarm-node appoint {second.id}" in "".join(status["warnings"]), "a doubt")
+    swarm.order("appoint", second.id)
+    swarm.status(lambda status: not status["suspects"], "word of the appointment", second)
     first.kill()
 
     late = swarm.peer("1:2", join=second.folder / "join.txt")

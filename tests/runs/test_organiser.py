@@ -41,6 +41,21 @@ def test_only_peers_with_a_good_invitation_get_anything(swarm, tmp_path):
     assert "revoked" in refusal(member)
 
 
+def test_an_invitation_with_one_seat_admits_one_identity_for_good(swarm):
+    swarm.seed({"access": "invite"})
+    swarm.status()
+    token = invite(swarm, "--seats", "1")
+    first = swarm.peer(None, "--invite", token)
+    swarm.contributing(first)
+    swarm.until(lambda: f"1 of 1 seats taken\n  {first.id}" in swarm.order("invitations"), "a seat")
+    assert token not in (swarm.organiser.folder / "invitations.json").read_text()
+    assert swarm.command("status", "--join", swarm.join, "--invite", token).exit_code == 0
+
+    first.kill()
+    assert "every seat of the invitation is taken" in refusal(swarm.peer(None, "--invite", token))
+    swarm.contributing(first.start())
+
+
 def test_pause_resume_and_ban(swarm):
     swarm.seed()
     stays, banned = swarm.peer(), swarm.peer()

@@ -51,6 +51,7 @@ def churn(swarm, steady, paced):
     while True:
         for _ in range(EVENT_SECONDS // 2):
             time.sleep(2)
+            assert not any(suspect["shut_out"] for suspect in swarm.status()["suspects"])
             if swarm.status()["state"] == "finished":
                 return samples, events
             for process in steady:

@@ -21,6 +21,7 @@ from swarm_node.store.commits import CommitStore
 from swarm_node.store.state import write_state
 from swarm_node.transfer import Transfer
 from tests.simulation.loop import PROCESS
+from tests.simulation.toys import ToyNotary
 
 
 class Node:
@@ -36,11 +37,11 @@ class Node:
         self.store.load()
         self.store.repair()
         self._watch_the_disk()
-        self.board = Board(world.run, name, name, span is None, world.issued[0])
+        self.board = Board(world.run, name, name, span is None, world.issued[0], "seed")
         self.board.follow(world.orders_of(name))
         self.board.local.listen_at([], relay=False)
         self.transfer = Transfer(self, [self.store.blobs], lambda peer: peer in self.heard)
-        context = Context(self.board, self, self.store, self.transfer, self)
+        context = Context(self.board, self, self.store, self.transfer, self, ToyNotary(name))
         self.syncs = StageSyncs(context, 0 if span else world.run.config.checkpoints.keep)
         self.hand_over = HandOver(context, self.syncs)
         self.spawn(self._start())
@@ -206,7 +207,10 @@ class Node:
             if not node.amendment == node.board.amendment == anchor.amendment:
                 return False
             route.append((node, stage))
-        microbatch = next(world.microbatches)
+        microbatch, hosts = next(world.microbatches), dict.fromkeys(node for node, _ in route)
+        for node in hosts:
+            seen = Counter({other.name: world.run.config.microbatch_tokens for other in hosts if other is not node})
+            node.board.local.witnessed = dict(seen + Counter(node.board.local.witnessed))
         for node, stage in reversed(route):
             world.train(node, stage, microbatch)
             node.entered[stage] += world.run.config.microbatch_tokens * ((node, stage - 1) not in route)

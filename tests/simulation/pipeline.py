@@ -117,6 +117,9 @@ class NoPayloads:
     def reply_parts(self, payload):
         return []
 
+    def gradient(self, payload):
+        return np.ones(1)
+
     def check_reply(self, payload):
         pass
 

@@ -17,12 +17,16 @@ class CheckedWorld(World):
     def __init__(self, *args):
         super().__init__(*args)
         self.offers = {}
+        self.dishonest = set()
         self._progress = None
         self._unexplained = {}
 
     def _tick(self):
         super()._tick()
         self.check_for_silent_stalls()
+        for node in self.nodes.values():
+            if shut_out := node.board.view.shut_out - self.dishonest:
+                self.errors.append(AssertionError(f"{node.name} has shut out {shut_out}: {node.board.view.faults}"))
 
     def check_for_silent_stalls(self):
         """While nothing is trained anywhere, no node's status may go on saying that the run is training."""
@@ -52,7 +56,7 @@ class CheckedWorld(World):
         if commit.hash in self.commits:
             return
         super().witness(node, commit)
-        assert not header.flagged, "an honest peer was flagged"
+        assert not header.flagged, f"an honest peer was flagged: {header.slices}"
         if parent := self.commits.get(header.parent):
             assert header.amendment == parent.tip.anchor.amendment, "a commit names the wrong amendment"
         if header.height == 0 and header.era == 0:
@@ -99,8 +103,10 @@ class CheckedWorld(World):
         for node in self.nodes.values():
             if not node.board.view.finished or node.board.view.best != best:
                 return False
-            holdings = node.board.local.holdings
-            if any(s not in holdings or holdings[s].tip != best[s] for s in range(*node.span or (0, len(best)))):
+            holdings, view = node.board.local.holdings, node.board.view
+            # One that went on alone in a partition keeps its commit, which the others do not follow.
+            stages = [s for s in range(*node.span or (0, len(best))) if node.name not in view.disputed[s]]
+            if any(s not in holdings or holdings[s].tip != best[s] for s in stages):
                 return False
         return True
 

@@ -63,6 +63,7 @@ def test_a_run_waits_for_a_lost_state_rather_than_use_a_newcomers_initial_weight
 def test_a_partition_heals_into_one_sides_checkpoint_and_the_other_reports_its_loss(play):
     async def scenario(world):
         await reach(world, 1)
+        await world.until(lambda: all(node.board.view.aligned for node in world.nodes.values()), 60)
         world.cut_off = {"peer1", "peer3"}
         await reach(world, 4, "peer1")
         await reach(world, 4, "peer2")
@@ -128,11 +129,13 @@ def test_disk_use_stops_growing(play):
 
     async def scenario(world):
         world.bad_luck = 0.02
-        early, late = await files_after(world, 12), await files_after(world, 28)
+        early = await files_after(world, 12)
+        # A state that has been read is kept for 45 s with all that follows it, which here is 30 rounds.
+        late = min([await files_after(world, round_) for round_ in (28, 36, 44)])
         assert late <= early + 12
         assert await recover(world) == "finished"
 
-    play(scenario, 0, spans=[(0, 1), (0, 1), (1, 2)], has_seed=True, rounds=50)
+    play(scenario, 0, spans=[(0, 1), (0, 1), (1, 2)], has_seed=True, rounds=90)
 
 
 def test_a_replica_whose_state_rots_on_disk_fetches_it_again(play):

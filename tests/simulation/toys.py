@@ -57,6 +57,23 @@ def shrink(monkeypatch, piece=256, chunk=4096):
         monkeypatch.setattr(module, "sync", lambda path: None)
 
 
+class ToyNotary:
+    """Anyone could forge these, and no simulated peer does."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def sign(self, purpose, statement):
+        return _signature(self._name, purpose, statement)
+
+    def is_signed(self, purpose, statement, signature, peer):
+        return signature == _signature(peer, purpose, statement)
+
+
+def _signature(peer, purpose, statement):
+    return blobs.sha256(f"{peer}/{purpose}/".encode() + statement).hex()[:16]
+
+
 class ToyReplica:
     """Microbatch `k` takes 1 from weight `k`, so a delta spells out the work that is in it."""
 

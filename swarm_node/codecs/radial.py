@@ -1,0 +1,38 @@
+"""The part of each token's gradient that lies along its activation. `uint2` and `uint1` send it beside the gradient.
+
+Blocks normalise their inputs, so this part is small, and those codecs' error would outweigh it. That error leans one
+way: left alone, it makes the activations at a cut grow a hundredfold within a few hundred steps.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from swarm_node.codecs.blocks import TINY
+from swarm_node.codecs.shared_bits import MEAN_BITS
+
+CODEC = "bf16"
+
+
+def is_sent(gradient_codec: str) -> bool:
+    return gradient_codec in MEAN_BITS
+
+
+def shape_of(shape: Sequence[int]) -> tuple[int, int, int]:
+    return shape[0], shape[1], 1
+
+
+def _directions(activations: Tensor) -> Tensor:
+    lengths = torch.linalg.vector_norm(activations.detach(), dim=-1, keepdim=True, dtype=torch.float32)
+    return activations.detach() / lengths.clamp_min_(TINY)
+
+
+def part(gradient: Tensor, activations: Tensor) -> Tensor:
+    return _directions(activations).mul_(gradient).sum(-1, keepdim=True)
+
+
+def restore(gradient: Tensor, activations: Tensor, true_part: Tensor) -> Tensor:
+    """In place."""
+    directions = _directions(activations)
+    return gradient.addcmul_(directions, true_part - (directions * gradient).sum(-1, keepdim=True))

@@ -1,0 +1,77 @@
+"""Now and then a microbatch goes to a second replica too, and to a third if those two disagree. No I/O.
+
+The copies are trained on like any others, so a replica cannot tell when it is being compared.
+"""
+
+import math
+import random
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+_MICROBATCHES = 50  # between two probes at a run's only cut, which then cost 2% of the work behind it
+_STRIKES = 3  # in a row
+_AGREEING_COSINE = 0.3
+_LOSS_MARGIN = 0.05
+_LENGTH_MARGIN = 10
+_PROGRESS_ROUNDS = 3
+
+
+class Answer(NamedTuple):
+    loss: float
+    gradient: np.ndarray
+
+
+def _compare(a: Answer, b: Answer) -> tuple[float, float]:
+    """The cosine of their gradients, and the longer over the shorter."""
+    aa, ab, bb = (np.einsum("i,i->", x.gradient, y.gradient, dtype=np.float64) for x, y in ((a, a), (a, b), (b, b)))
+    return (ab / math.sqrt(aa * bb), math.sqrt(max(aa, bb) / min(aa, bb))) if aa and bb else (0, math.inf)
+
+
+class Probes:
+    def __init__(self, cuts: int) -> None:
+        self._chance = 1 / (_MICROBATCHES * max(1, cuts))
+        self._strikes = Counter[str]()
+        self._losses: deque[tuple[int, float]] = deque(maxlen=_PROGRESS_ROUNDS)  # at the start of each round
+
+    def note(self, round_: int, loss: float) -> None:
+        if not self._losses or self._losses[-1][0] != round_:
+            self._losses.append((round_, loss))
+
+    def is_due(self, peer: str) -> bool:
+        return peer in self._strikes or random.random() < self._chance
+
+    def _loss_margin(self, loss: float) -> float:
+        """Replicas' weights differ within a round, and a slow one's loss lags by as much as the run has gained."""
+        if len(self._losses) < _PROGRESS_ROUNDS:
+            return math.inf
+        return _LOSS_MARGIN * loss + max(0, self._losses[0][1] - self._losses[-1][1])
+
+    def agree(self, a: Answer, b: Answer) -> bool:
+        cosine, ratio = _compare(a, b)
+        is_alike = cosine >= _AGREEING_COSINE and ratio <= _LENGTH_MARGIN
+        return is_alike and abs(a.loss - b.loss) <= self._loss_margin(min(a.loss, b.loss))
+
+    def odd_one(self, answers: Mapping[str, Answer]) -> str | None:
+        """Of three, the one that is far worse than two that agree."""
+        for peer, answer in answers.items():
+            a, b = (other for name, other in answers.items() if name != peer)
+            if not self.agree(a, b):
+                continue
+            worst = max(a.loss, b.loss)
+            cosines, ratios = zip(_compare(answer, a), _compare(answer, b), strict=True)
+            is_worse = answer.loss > worst + max(self._loss_margin(worst), 4 * abs(a.loss - b.loss))
+            if is_worse or max(cosines) < _compare(a, b)[0] / 4 or min(ratios) > _LENGTH_MARGIN:
+                return peer
+        return None
+
+    def record(self, answers: Mapping[str, Answer], odd: str | None, stages_behind: int) -> bool:
+        """Whether `odd` has failed often enough. It may only pass on a later stage's fault, so that goes first."""
+        for peer in answers.keys() - {odd}:
+            self._strikes.pop(peer, None)
+        if odd is None:
+            return False
+        self._strikes[odd] += 1
+        return self._strikes[odd] >= _STRIKES * stages_behind and bool(self._strikes.pop(odd))

@@ -1,0 +1,79 @@
+"""One member of five runs altered code from the third round on. `-s` prints the losses that docs/trust.md has."""
+
+from functools import partial
+
+import pytest
+
+from tests import hooks
+from tests.runs.whole_runs import MEDIUM, final_loss
+from tests.swarm import Swarm, layers
+
+WHOLE_MODEL = ["0:2"] * 5
+PIPELINE = ["0:1", "0:1", "1:2", "1:2", "1:2"]
+FAULTS = {
+    "invent_a_history": WHOLE_MODEL,
+    "take_others_credit": WHOLE_MODEL,
+    "falsify_slices": WHOLE_MODEL,
+    "claim_to_be_a_seed": WHOLE_MODEL,
+    "send_noise": WHOLE_MODEL,
+    "never_lead": WHOLE_MODEL,
+    "skip_blocks": PIPELINE,
+    "invent_gradients": PIPELINE,
+}
+
+
+def test_a_false_slice_is_proved_to_everyone(swarm):
+    swarm.seed(layers(2) | {"model.stages": 1, "training.min_peers": 3})
+    honest = [swarm.peer("0:2") for _ in range(2)]
+    member = swarm.peer("0:2", hook=partial(hooks.turn_dishonest, "falsify_slices"))
+    for node in (swarm.organiser, *honest):
+        status = swarm.status(lambda status: status["suspects"], "a suspect", node)
+        assert [(s["peer"], s["shut_out"]) for s in status["suspects"]] == [(member.id, True)]
+        assert "is shut out: it signed for a slice" in "".join(status["warnings"])
+    swarm.contributing(*honest)
+
+
+def train(folder, spans, fault):
+    """The loss, and who was named. With no fault there are only the four honest peers."""
+    with Swarm(folder) as swarm:
+        steady = {"training.optimizer": "muon", "training.in_flight": 1, "training.microbatch_size": 8}
+        sizes = {"model.stages": len(set(spans)), "training.total_tokens": 768_000, "diloco.tokens_per_round": 19_200}
+        swarm.seed(MEDIUM | steady | sizes | {"training.min_peers": 4 + bool(fault)})
+        paced = partial(hooks.pace, 0.1)  # so that all do the same share, whatever else the machine does
+        honest, named = [swarm.peer(blocks, hook=paced) for blocks in spans[:4]], set()
+        member = fault and swarm.peer(spans[4], hook=partial(turn_dishonest_at_that_pace, fault))
+
+        def is_finished(status):
+            named.update(suspect["peer"] for suspect in status["suspects"])
+            return status["state"] == "finished"
+
+        swarm.status(is_finished, "finish", seconds=900)
+        assert [peer.wait() for peer in honest] == [0] * 4
+        assert named == ({member.id} if fault else set())
+        return final_loss(swarm)
+
+
+def turn_dishonest_at_that_pace(fault):
+    hooks.pace(0.1)
+    hooks.turn_dishonest(fault)
+
+
+@pytest.fixture(scope="module")
+def clean_loss(tmp_path_factory):
+    losses = {}
+
+    def of(spans):
+        if tuple(spans) not in losses:
+            losses[tuple(spans)] = train(tmp_path_factory.mktemp("clean"), spans, None)
+        return losses[tuple(spans)]
+
+    return of
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_run_ends_within_two_percent_of_the_honest_four(tmp_path, clean_loss, fault):
+    loss, clean = train(tmp_path, FAULTS[fault], fault), clean_loss(FAULTS[fault])
+    print(f"\n{fault}: {loss:.4f} against {clean:.4f}, {loss / clean - 1:+.1%}")
+    assert loss < 1.02 * clean

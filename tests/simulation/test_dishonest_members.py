@@ -1,0 +1,83 @@
+"""One replica of five runs altered code, from a random moment after the second round."""
+
+import numpy as np
+import pytest
+
+from swarm_node.node.status import describe
+from tests.simulation import dishonest, toys
+from tests.simulation.schedules import after_steps
+from tests.simulation.test_scenarios import reach
+from tests.simulation.toys import MICROBATCH
+
+SIZE, ROUNDS = 5 * 1024, 22
+TARGET = np.random.default_rng(1).normal(size=SIZE).astype(np.float32)
+SHUT_OUT = ["invent_a_child", "take_others_credit", "commit_another_state", "falsify_slices"]
+EARN_NOTHING = ["send_noise", "send_no_work"]
+NAMED = ["invent_a_history", "leave_others_out", "never_lead", "lead_for_ever", "withhold_commits"]
+NAMED += ["never_finish_a_slice", "claim_to_be_a_seed"]
+FAULTS = [*SHUT_OUT, *EARN_NOTHING, *NAMED]
+
+
+def descend_towards_the_target(world):
+    """Microbatches are noisy steps towards one point, so a spoilt model is one that ends far from it."""
+    noise = np.random.default_rng(world.random.randrange(1000))
+
+    def train(node, stage, microbatch):
+        replica = node.replicas[stage]
+        replica.weights += 0.1 * (TARGET - replica.weights) + 0.002 * noise.normal(size=SIZE) * shrinking(replica)
+        replica.tokens += MICROBATCH
+        replica.steps += 1
+        world.trained[stage] += MICROBATCH
+
+    def shrinking(replica):
+        return 30 * np.abs(TARGET - replica.weights).mean()
+
+    world.train, world.initial_weights = train, lambda stage: np.zeros(SIZE)
+    world.tick, world.idle_seconds = 1, lambda: world.random.uniform(6, 12)  # so that a round outlasts a turn
+    world.witness = lambda node, commit: world.commits.setdefault(commit.hash, commit)
+    world.check_for_silent_stalls = lambda: None
+
+
+def run_with(fault):
+    async def scenario(world):
+        descend_towards_the_target(world)
+        seed, member, named = world.nodes["seed"], world.nodes["peer5"], {}
+        world.dishonest = {member.name}
+        await reach(world, 2)
+        await after_steps(world, world.random.randrange(100))
+        getattr(dishonest, fault)(member.syncs[0])
+        honest, earned = [node for node in world.nodes.values() if node is not member], {}
+
+        def is_finished():
+            for suspect in describe(seed.board.view, "", "", [[]], {}, []).suspects:
+                named[suspect.peer] = suspect
+                earned.setdefault(suspect.peer, seed.syncs[0].held.header.credits[suspect.peer])
+            return all(node.board.view.finished and node.syncs[0].held == seed.syncs[0].held for node in honest)
+
+        await world.until(is_finished, 3000)
+        last = seed.syncs[0].held
+        assert named.keys() == {member.name}
+        if fault in SHUT_OUT + EARN_NOTHING:
+            assert named[member.name].shut_out
+            assert last.header.credits[member.name] <= earned[member.name] + 10 * MICROBATCH
+        for node in honest:
+            assert (
+                node.discarded == 0
+                and last.header.credits.get(node.name, 0) >= (node is not seed) * 0.15 * last.header.tokens
+            )
+        assert np.abs(_weights(seed, last) - TARGET).mean() < 0.02
+
+    return scenario
+
+
+def _weights(node, commit):
+    return node.syncs[0]._context.sums(0).state(commit.header.state).all_weights()
+
+
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 20), marks=pytest.mark.slow)], ids=["one", "more"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_run_finishes_unspoilt_and_names_the_member(play, monkeypatch, fault, seeds):
+    toys.shrink(monkeypatch, piece=1024, chunk=8192)
+    for seed in seeds:
+        options = {"rounds": ROUNDS, "round_tokens": 15 * MICROBATCH, "size": SIZE, "codec": "uint8"}
+        play(run_with(fault), seed, spans=[(0, 1)] * 5, has_seed=True, **options)
