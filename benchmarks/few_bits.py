@@ -21,7 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import report
 from benchmarks.processes import ROOT
 from benchmarks.workers.one_process import all_rows, prepare
-from swarm_node.codecs import axes, tensors
+from swarm_node.codecs import axes, radial, tensors
 from swarm_node.config.load import load_config
 from swarm_node.config.run import Run
 from swarm_node.data.shards import read_rows
@@ -146,6 +146,8 @@ def measure_time() -> tuple[list[Row], str, list[str]]:
     for codec in ("uint8", "uint2", "uint1"):
         seconds, flops = cost(lambda: tensors.decode(codec, tensors.encode(codec, x, tracker), shape))  # noqa: B023
         seconds += renewal if tensors.axes_size(codec, shape) else 0
+        if radial.is_sent(codec):  # with one of the two tensors
+            seconds += cost(lambda: radial.restore(x.clone(), x, radial.part(x, x)))[0] / 2
         bits = 8 * (tensors.sent_size(codec, shape) + 4 * shape[1]) / x.numel()
         rows.append(
             {"codec": codec, "bits": bits, "time": 2 * seconds / block_seconds, "flops": 2 * flops / block_flops}

@@ -37,7 +37,6 @@ class _Tables(NamedTuple):
     depths: Tensor  # by height: a token's level, plus an axis's, plus a lift that all elements share
     narrowing: Tensor  # by depth
     values: Tensor  # by 2**depth + code
-    unbiased: Tensor  # the same, stretched so that on average they keep a value's size
 
 
 def encoded_size(codec: str, shape: Sequence[int]) -> int:
@@ -75,13 +74,12 @@ def bound(raw: np.ndarray, shape: Sequence[int]) -> float:
 
 
 @_in_fp32()
-def decode(codec: str, data: Tensor, shape: Sequence[int], unbiased: bool = False) -> Tensor:
+def decode(codec: str, data: Tensor, shape: Sequence[int]) -> Tensor:
     batch, tokens, width = shape
     sizes = [axes_size(width), 4, batch * tokens, width, _code_bytes(codec, shape)]
     axes, scale, token_levels, axis_levels, codes = data.split(sizes)
     depths = _depths(token_levels, axis_levels, 8 * codes.numel())
-    values = _tables(data.device).unbiased if unbiased else _tables(data.device).values
-    turned = values.index_select(0, _unpack(codes, depths)).view(-1, width)
+    turned = _tables(data.device).values.index_select(0, _unpack(codes, depths)).view(-1, width)
     rows = Rotation(axes, width).from_axes(turned.mul_(to_scales(axis_levels)))
     return rows.mul_((to_scales(token_levels) * scale.clone().view(torch.float32)).unsqueeze(1)).view(tuple(shape))
 
@@ -157,13 +155,13 @@ def _tables(device: torch.device) -> _Tables:
     # With no lift nothing gets a bit, and with the greatest everything gets them all.
     heights = torch.arange(-2 * TOP - 1, _EARNED_AT[-1] + 2 * TOP + 2)
     depths = (heights.unsqueeze(1) >= torch.tensor(_EARNED_AT)).sum(dim=1, dtype=torch.int32)
-    values, unbiased = [torch.zeros(1, dtype=torch.float64)], [torch.zeros(1, dtype=torch.float64)]
+    values = [torch.zeros(1, dtype=torch.float64)]
     for depth, wider in enumerate(_WIDER):
         edges = wider * torch.special.ndtri(torch.linspace(0, 1, 2**depth + 1, dtype=torch.float64))
         density = torch.exp(-edges.square() / 2) / math.sqrt(2 * math.pi)
         chances = torch.special.ndtr(edges).diff()
-        values.append(means := -density.diff() / chances)
-        unbiased.append(means / (chances * means**2).sum() if depth else means)
+        means = -density.diff() / chances
+        # The cells' means have the least error, but shrink what has few bits. Training suffers more from that.
+        values.append(means / (chances * means**2).sum() if depth else means)
     narrowing = 1 / (math.sqrt(2) * torch.tensor(_WIDER))
-    decoded = (torch.cat(table).float().to(device) for table in (values, unbiased))
-    return _Tables(depths.to(device), narrowing.to(device), *decoded)
+    return _Tables(depths.to(device), narrowing.to(device), torch.cat(values).float().to(device))

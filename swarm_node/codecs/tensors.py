@@ -111,11 +111,8 @@ def check(codec: str, data: bytes | memoryview, shape: Sequence[int]) -> float:
     return max(bounds) * (1 + 2**-20)
 
 
-def decode(codec: str, data: Tensor, shape: Sequence[int], unbiased: bool = False) -> Tensor:
-    """A new fp32 tensor on the device of `data`, from bytes that passed `check`.
-
-    The least error shrinks what has few bits. Gradients are summed over many tokens, so they are better `unbiased`.
-    """
+def decode(codec: str, data: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new fp32 tensor on the device of `data`, from bytes that passed `check`."""
     if data.numel() != encoded_size(codec, shape):
         raise BadData(f"{data.numel()} bytes are not a {codec} tensor of shape {list(shape)}")
     if data.storage_offset() % 4 or data.data_ptr() % 4:
@@ -128,7 +125,7 @@ def decode(codec: str, data: Tensor, shape: Sequence[int], unbiased: bool = Fals
         case "fp16":
             return data[4:].view(torch.float16).reshape(tuple(shape)).float().mul_(data[:4].view(torch.float32))
         case "uint2" | "uint1":
-            return shared_bits.decode(codec, data, shape, unbiased)
+            return shared_bits.decode(codec, data, shape)
     batch, tokens, width = shape
     start, end = _steps_range(codec, shape)
     blocks = _dequantise(data[start:end].view(torch.bfloat16), data[end:], BITS[codec])

@@ -29,9 +29,9 @@ class Port:
     def tokens(self, array: np.ndarray) -> Tensor:
         return self._upload(array, torch.int64)
 
-    def decode(self, codec: str, data: memoryview, width: int | None = None, unbiased: bool = False) -> Tensor:
+    def decode(self, codec: str, data: memoryview, width: int | None = None) -> Tensor:
         shape = (*self._shape[:2], width or self._shape[2])
-        return tensors.decode(codec, self._upload(np.frombuffer(data, np.uint8), torch.uint8), shape, unbiased)
+        return tensors.decode(codec, self._upload(np.frombuffer(data, np.uint8), torch.uint8), shape)
 
     def encode(self, codec: str, tensor: Tensor, cut: Cut) -> Tensor:
         if tensors.axes_size(codec, self._shape) and cut not in self._trackers:

@@ -164,7 +164,7 @@ class StageChain:
             return loss, self._backpropagate(flight, self._loss_weight())
 
     def _decode_gradient(self, reply: Sequence[memoryview], outputs: Tensor | None) -> Tensor:
-        gradient = self._port.decode(self._codecs.gradients, reply[0], unbiased=True)
+        gradient = self._port.decode(self._codecs.gradients, reply[0])
         if outputs is not None and radial.is_sent(self._codecs.gradients):
             radial.restore(gradient, outputs, self._port.decode(radial.CODEC, reply[1], width=1))
         return gradient.mul_(self._scale.value) if self._scale.enabled else gradient

@@ -30,8 +30,8 @@ class _RowPort(Port):
     def tokens(self, array: np.ndarray) -> Tensor:
         return super().tokens(array[self._rows])
 
-    def decode(self, codec: str, data: memoryview, width: int | None = None, unbiased: bool = False) -> Tensor:
-        return super().decode(codec, data, width, unbiased)[self._rows].clone()
+    def decode(self, codec: str, data: memoryview, width: int | None = None) -> Tensor:
+        return super().decode(codec, data, width)[self._rows].clone()
 
     def encode(self, codec: str, tensor: Tensor, cut: Cut) -> Tensor:
         # A sum, since gloo cannot gather parts of unequal sizes.
