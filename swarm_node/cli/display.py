@@ -33,7 +33,10 @@ def headline(status: Fields) -> str:
         parts.append("finished" if status["tokens"] >= status["total_tokens"] else "stopped")
     elif status["seconds_left"] is not None:
         left = datetime.timedelta(seconds=round(min(status["seconds_left"], 1e12)))
-        parts += [f"{status['tokens_per_second']:,.0f} tokens/s", f"{left} left"]
+        parts += [
+            f"{status['tokens_per_second']:,.0f} tokens/s",
+            f"{left.days:,} days left" if left.days > 1 else f"{left} left",
+        ]
     return ", ".join(parts)
 
 

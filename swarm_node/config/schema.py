@@ -95,7 +95,7 @@ class DilocoConfig(Section):
     min_steps: int = Field(5, ge=0, description="A round lasts until the median replica has taken this many steps.")
     outer_lr: float = Field(0.8, gt=0)
     outer_momentum: float = Field(0.5, ge=0, lt=1)
-    aggregate: Literal["mean", "robust"] = Field("robust", description="`robust` drops deltas that oppose the rest.")
+    aggregate: Literal["mean", "robust"] = Field("robust", description="`robust` drops opposed deltas, and noise.")
     scale_outer_step: bool = Field(True, description="Raise the rate and momentum with the replicas of each round.")
     fit_rounds: bool = Field(True, description="Lengthen rounds until the measured links keep up with them.")
 

@@ -17,6 +17,7 @@ _AGREEING_COSINE = 0.3
 _LOSS_MARGIN = 0.05
 _LENGTH_MARGIN = 10
 _PROGRESS_ROUNDS = 3
+_OWN_LOSSES = 4  # which all exceed twice as many of others' by chance once in 500 times
 
 
 class Answer(NamedTuple):
@@ -34,13 +35,21 @@ class Probes:
     def __init__(self, cuts: int) -> None:
         self._chance = 1 / (_MICROBATCHES * max(1, cuts))
         self._strikes = Counter[str]()
+        self._recent: deque[tuple[str, float]] = deque(maxlen=64)
         self._losses: deque[tuple[int, float]] = deque(maxlen=_PROGRESS_ROUNDS)  # at the start of each round
 
     def note(self, round_: int, loss: float) -> None:
         if not self._losses or self._losses[-1][0] != round_:
             self._losses.append((round_, loss))
 
-    def is_due(self, peer: str) -> bool:
+    def is_due(self, peer: str, loss: float) -> bool:
+        """Called with each answer's loss, which costs nothing: a route whose losses stand out is probed at once."""
+        self._recent.append((peer, loss))
+        own = [loss for name, loss in self._recent if name == peer][-_OWN_LOSSES:]
+        others = [loss for name, loss in self._recent if name != peer][-2 * _OWN_LOSSES :]
+        if len(own) == _OWN_LOSSES and len(others) > _OWN_LOSSES and min(own) > max(others):
+            self._recent.clear()
+            return True
         return peer in self._strikes or random.random() < self._chance
 
     def _loss_margin(self, loss: float) -> float:

@@ -258,7 +258,7 @@ class Worker:
 
     def _start_probe(self, peer: str, request: Microbatch, reply: Outcome) -> None:
         is_free = (self._probing is None or self._probing.done()) and not self._board.view.closing
-        is_due = request.train and is_free and self._probes.is_due(peer)
+        is_due = request.train and self._probes.is_due(peer, reply.loss) and is_free
         if is_due and len(others := set(self._servers(request.stage, request.anchor)) - {peer}) > 1:
             self._probing = asyncio.create_task(self._probe(request, {peer: reply}, others))
 

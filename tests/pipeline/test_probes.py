@@ -1,5 +1,7 @@
 """Which of three answers to one microbatch is blamed."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -44,5 +46,13 @@ def test_a_loss_that_only_lags_behind_a_fast_fall_is_no_fault():
 def test_only_failures_in_a_row_count_and_each_brings_the_next_probe_forward():
     made, given = probes(), answers(0)
     assert [made.record(given, odd, 1) for odd in ("b", "b", None, "b", "b")] == [False] * 5
-    assert all(made.is_due("b") for _ in range(20))
+    assert all(made.is_due("b", 2) for _ in range(20))
     assert made.record(given, "b", 1)
+
+
+@pytest.mark.parametrize(("excess", "least", "most"), [(0, 0.01, 0.03), (0.5, 0.05, 1)])
+def test_routes_whose_losses_stand_out_are_probed_sooner(excess, least, most):
+    random.seed(0)
+    made, peers = probes(), random.choices("abc", k=10_000)
+    due = [made.is_due(peer, random.gauss(2 + excess * (peer == "b"), 0.1)) for peer in peers]
+    assert least < np.mean(due) < most

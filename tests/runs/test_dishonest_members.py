@@ -39,9 +39,9 @@ def train(folder, spans, fault):
         steady = {"training.optimizer": "muon", "training.in_flight": 1, "training.microbatch_size": 8}
         sizes = {"model.stages": len(set(spans)), "training.total_tokens": 768_000, "diloco.tokens_per_round": 19_200}
         swarm.seed(MEDIUM | steady | sizes | {"training.min_peers": 4 + bool(fault)})
-        paced = partial(hooks.pace, 0.1)  # so that all do the same share, whatever else the machine does
-        honest, named = [swarm.peer(blocks, hook=paced) for blocks in spans[:4]], set()
-        member = fault and swarm.peer(spans[4], hook=partial(turn_dishonest_at_that_pace, fault))
+        honest, named = [swarm.peer(blocks, hook=partial(behave, 1)) for blocks in spans[:4]], set()
+        # In so short a run a fifth replica at full speed costs 3% by itself, since it makes the joint batch larger.
+        member = fault and swarm.peer(spans[4], hook=partial(behave, 4 if spans == WHOLE_MODEL else 1, fault))
 
         def is_finished(status):
             named.update(suspect["peer"] for suspect in status["suspects"])
@@ -53,9 +53,12 @@ def train(folder, spans, fault):
         return final_loss(swarm)
 
 
-def turn_dishonest_at_that_pace(fault):
-    hooks.pace(0.1)
-    hooks.turn_dishonest(fault)
+def behave(slowness, fault=None):
+    """Paced, so that shares do not depend on the machine. A turn to lead lasts about a round, and not ten of them."""
+    hooks.pace(0.2 * slowness)
+    hooks.set_constant("swarm_node.timing", "TURN_SECONDS", 4)
+    if fault:
+        hooks.turn_dishonest(fault)
 
 
 @pytest.fixture(scope="module")
