@@ -13,11 +13,11 @@ data:
 training:
   total_tokens: 100_000_000
   microbatch_size: 1
-  microbatches_per_step: 16
+  microbatches_per_step: 32
   lr: 1e-4
   weight_decay: 0
 diloco:
   tokens_per_round: 500_000
 compression:
-  activations: uint8
-  gradients: uint4
+  activations: uint4
+  gradients: uint2

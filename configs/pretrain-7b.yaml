@@ -25,6 +25,6 @@ training:
 diloco:
   tokens_per_round: 20_000_000
 compression:
-  activations: uint4
-  gradients: uint4
+  activations: uint2
+  gradients: uint2
   deltas: uint4

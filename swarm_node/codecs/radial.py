@@ -4,6 +4,7 @@ Blocks normalise their inputs, so this part is small, and those codecs' error wo
 way: left alone, it makes the activations at a cut grow a hundredfold within a few hundred steps.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -23,9 +24,15 @@ def shape_of(shape: Sequence[int]) -> tuple[int, int, int]:
     return shape[0], shape[1], 1
 
 
+def outline(activations: Tensor) -> Tensor:
+    """Their directions in a byte an element, to keep until the gradient comes."""
+    peaks = torch.linalg.vector_norm(activations.detach(), math.inf, dim=-1, keepdim=True).float()
+    return (activations.detach() * (127 / peaks.clamp_min_(2.0**-100))).round_().to(torch.int8)
+
+
 def _directions(activations: Tensor) -> Tensor:
-    lengths = torch.linalg.vector_norm(activations.detach(), dim=-1, keepdim=True, dtype=torch.float32)
-    return activations.detach() / lengths.clamp_min_(TINY)
+    directions = activations.detach().to(torch.float32, copy=True)
+    return directions.div_(directions.norm(dim=-1, keepdim=True).clamp_min_(TINY))
 
 
 def part(gradient: Tensor, activations: Tensor) -> Tensor:

@@ -110,8 +110,11 @@ class Auditor:
 
     async def _was_judged_fairly(self, plan: Plan, made: Slice) -> bool:
         """The scales depend on the whole slice, so this makes all of it again."""
-        while not (ours := await self._reducer.reduce(self._board.me, plan)).is_final:
-            pass
+        try:
+            while not (ours := await self._reducer.reduce(self._board.me, plan)).is_final:
+                pass
+        except CallFailed:
+            return False
         gaps = (abs(ours.scales.get(author, 1) - made.scales.get(author, 1)) for author in plan.parts)
         if ours.blob and max(gaps) > _SCALE_TOLERANCE:
             self._board.convict(made.owner, "false-slice")
@@ -124,6 +127,8 @@ class Auditor:
         for blob, manifest in zip(part.blobs, part.manifests, strict=True):
             own = sums.coded(part.codec_of(blob))
             start, stop = own.byte_range(piece)
+            if blob.size != own.encoded_size():
+                return []
             try:
                 found.append(await self._excerpt(part.holder, blob, own, start, stop))
                 found[-1].checked(manifest, piece_bytes(own.codec), start, stop)

@@ -17,22 +17,20 @@ from swarm_node.diloco.follower import Follower
 from swarm_node.diloco.leader import Leader
 from swarm_node.diloco.messages import Deltas, OfferRequest, Receipt
 from swarm_node.diloco.proofs import Proofs
+from swarm_node.diloco.pursuit import Pursuit
 from swarm_node.diloco.reducer import Reducer
 from swarm_node.diloco.scrutiny import Scrutiny
 from swarm_node.diloco.witness import Witness
-from swarm_node.errors import BadData
 from swarm_node.net.rpc import Refused
 from swarm_node.roster.heartbeat import MAX_DEPOSITORS, Holding
 from swarm_node.store.blob_store import UNREADABLE
 from swarm_node.store.commit import MAX_DELTAS, Anchor, Commit, Tip, child, genesis
 from swarm_node.store.state import state_sizes
-from swarm_node.transfer import Unavailable
 
 log = logging.getLogger(__name__)
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _DISK_CHECK_SECONDS = 5
-_FAILED_FETCHES = 5
 
 
 class StageSync:
@@ -50,6 +48,7 @@ class StageSync:
         self._checkpoints = checkpoints
         self._auditor = Auditor(context, self.reducer, proofs)
         self._follower = Follower(context, stage, Scrutiny(context, stage, self._auditor))
+        self._pursuit = Pursuit(context.board, stage, self._follower)
         self._witness = Witness(context, stage)
         self._leader: Leader | None = None
         self._sealing: asyncio.Task[None] | None = None
@@ -60,7 +59,7 @@ class StageSync:
         self._offered_on: Commit | None = None
         self._avoided: frozenset[str] = frozenset()
         self._activity: tuple[object, float] = None, 0
-        self._failures: Counter[str] = Counter()  # to fetch a commit, or to lead on from it
+        self._failed_leads = 0  # from the commit that we hold
         self._resting_until = 0.0
         self.publish()
 
@@ -201,7 +200,7 @@ class StageSync:
                 await replica.settle(held)
                 await self._prune()
             case actions.Follow(goal):
-                await self._follow(goal)
+                await self._pursuit.follow(goal, self._reached)
             case actions.Lead(anchor) if held:
                 await self._lead(held, anchor)
             case actions.CarryAlong(anchor) if held:
@@ -238,40 +237,9 @@ class StageSync:
             raise OSError(errno.ENOSPC, "No space left on device")
         self.trouble = None
 
-    async def _follow(self, goal: Tip) -> None:
-        async def reached(commit: Commit) -> None:
-            if self.held is None or commit.tip.rank > self.held.tip.rank:
-                await self._adopt(commit)
-
-        # A lone holder could name a new commit every time, so the failures count against it.
-        view = self._board.view
-        alone = view.holders(self.stage, goal) if view.is_unconfirmed(self.stage, goal) else []
-        try:
-            await aio.first(self._follower.approach(goal, reached), *(self._until_overdue(peer) for peer in alone))
-        except (Unavailable, BadData) as error:
-            log.debug("stage %d: %s", self.stage, error)
-            await asyncio.sleep(1)
-            if alone or rules.target(self._board.view, self.stage, self._tip) == goal:
-                self._failures[source := alone[0] if alone else goal.hash] += 1
-                if isinstance(error, BadData) or self._failures[source] >= _FAILED_FETCHES:
-                    self._pass_over(goal.hash, alone)
-
-    async def _until_overdue(self, holder: str) -> None:
-        """Gives up on a commit's only holder, however much progress its transfers make."""
-        started = aio.now()
-        while (held := (view := self._board.view).holdings[self.stage].get(holder)) or holder not in view.beats:
-            if aio.now() - started > view.limits.leader_term((), view.closing):
-                if held and view.is_unconfirmed(self.stage, held.tip):
-                    raise BadData("a commit that does not arrive")
-                started = aio.now()
-            await asyncio.sleep(timing.CHECK_SECONDS)
-
-    def _pass_over(self, hash_: str, alone: list[str]) -> None:
-        self._board.pass_over(hash_)
-        for holder in alone:
-            if self._board.view.is_alone(self.stage, holder):
-                self._board.pass_over(holder)
-                self._board.complain(holder, "stalling")
+    async def _reached(self, commit: Commit) -> None:
+        if self.held is None or commit.tip.rank > self.held.tip.rank:
+            await self._adopt(commit)
 
     async def _lead(self, parent: Commit, anchor: Anchor | None) -> None:
         self._leader = Leader(self._context, parent, self.offer, self.reducer, self._auditor)
@@ -283,11 +251,9 @@ class StageSync:
             self._leader = None
         if commit is None:
             # Ever longer, until everyone else in line has had a turn.
-            self._failures[parent.hash] += 1
+            self._failed_leads += 1
             turns = 1 + len(self._board.view.holdings[self.stage])
-            self._resting_until = aio.now() + min(
-                2 ** min(self._failures[parent.hash], 16) / 4, turns * timing.TURN_SECONDS
-            )
+            self._resting_until = aio.now() + min(2 ** min(self._failed_leads, 16) / 4, turns * timing.TURN_SECONDS)
             return
         if anchor and not anchor.is_near(parent.tip.anchor) and (lost := anchor.tokens - parent.tip.anchor.tokens) > 0:
             self._discarded += lost
@@ -309,8 +275,8 @@ class StageSync:
             self.custody.tidy(commit)
         self.reducer.committed(commit)
         self._avoided = frozenset(rules.offenders(self._store.ancestry(commit)))
-        self._failures.clear()
-        self._resting_until = 0
+        self._pursuit.start_over()
+        self._failed_leads, self._resting_until = 0, 0
         self.publish()
         await self._prune()
 

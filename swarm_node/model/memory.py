@@ -153,9 +153,9 @@ class MemoryPlanner:
         # A span that ends the model runs each backward straight after its forward; the others only queue.
         count, blocks = 1 if ends_model else load.in_flight, sum(stage.blocks for stage in stages)
         pinned = 1 << (self._hidden - 1).bit_length()  # torch rounds pinned memory up to a power of two
-        directions = count * pinned // 2 if radial.is_sent(self._run.config.compression.gradients) else 0
+        directions = count * pinned // 4 if radial.is_sent(self._run.config.compression.gradients) else 0
         if load.offload:
-            return 0, count * blocks * pinned + 2 * directions
+            return 0, count * blocks * pinned + directions * (1 if stages[0] is self._stages[0] else 2)
         if load.recompute:
             return count * blocks * self._hidden, directions
         return count * sum(stage.kept + (0 if load.lean else stage.casts) for stage in stages), directions

@@ -1,4 +1,4 @@
-"""Now and then a microbatch goes to a second replica too, and to a third if those two disagree. No I/O.
+"""When a microbatch goes to a second replica too, and to a third if those disagree, and who is to blame. No I/O.
 
 The copies are trained on like any others, so a replica cannot tell when it is being compared.
 """

@@ -41,7 +41,7 @@ class Flight:
     steps: list[int] = field(default_factory=list)  # that each pinned replica had taken
     inputs: Tensor | None = None
     outputs: Tensor | None = None
-    # Copies of those two, where their values are dropped and the gradient's radial part needs them.
+    # Outlines of those two, where their values are dropped and the gradient's radial part needs them.
     input_values: InRam | None = None
     output_values: InRam | None = None
     router_losses: list[Tensor] = field(default_factory=list)
@@ -141,7 +141,7 @@ class StageChain:
             return flight, activations
 
     def _drop(self, tensor: Tensor) -> InRam | None:
-        kept = to_ram(tensor.detach().bfloat16()) if radial.is_sent(self._codecs.gradients) else None
+        kept = to_ram(radial.outline(tensor)) if radial.is_sent(self._codecs.gradients) else None
         drop_values(tensor)
         return kept
 

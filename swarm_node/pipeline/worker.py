@@ -20,14 +20,13 @@ from swarm_node.pipeline.messages import MICROBATCH, Microbatch, Outcome
 from swarm_node.pipeline.meter import Meter
 from swarm_node.pipeline.partners import Partners
 from swarm_node.pipeline.payloads import Payloads
-from swarm_node.pipeline.probes import Answer, Probes
+from swarm_node.pipeline.prober import Prober
 from swarm_node.pipeline.router import Router, Timing, smooth
 from swarm_node.pipeline.span import Inputs, Reply
 from swarm_node.replica.compute import Compute, OutOfMemory, Priority, is_out_of_memory
 from swarm_node.roster.board import Board
 from swarm_node.routes import Partner
 from swarm_node.store.commit import Anchor
-from swarm_node.text import short
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +74,7 @@ class Worker:
         self._payloads = Payloads(self._run)
         self._codecs = self._run.config.compression
         self._axes = AxesExchange(self._run.boundary_shape, calls)
-        self._probes = Probes(len(self._run.model.stages) - 1)
-        self._probing: asyncio.Task[None] | None = None
+        self._prober = Prober(board, self._router, self._payloads, self._call)
         self._swarm_tokens = 0
         self._timed = 0
         self._from = Counter[str]()  # microbatches in flight, by caller
@@ -178,7 +176,7 @@ class Worker:
             self.speed = speed if self.speed is None else self.speed + 0.02 * (speed - self.speed)
         self.entered[stages[0]] += tokens
         self._meter.count(tokens, loss, loss_tokens)
-        self._probes.note(self._board.view.round, self._meter.loss or loss)
+        self._prober.probes.note(self._board.view.round, self._meter.loss or loss)
         self._host.worked()
 
     def _step(self) -> None:
@@ -228,7 +226,7 @@ class Worker:
         failures, dead_ends = 0, dict[str, str]()
         while failures < _ATTEMPTS and aio.now() < last_start and not self.closed:
             stage, anchor = early.stage if early else self._next_stage(request.skip), self._anchor(request)
-            servers = [p for p in self._servers(stage, anchor) if p not in dead_ends]
+            servers = [p for p in self._prober.servers(stage, anchor) if p not in dead_ends]
             if early:  # with no luck there, we go on ourselves
                 servers = [early.peer] if early.peer in servers and not failures else []
             if not servers:
@@ -245,45 +243,11 @@ class Worker:
                 failures += 1
                 self._meter.duplicates += 1  # it may have been trained on before the failure
             elif reply.status == "done":
-                self._start_probe(peer, sent, reply)
+                self._prober.consider(peer, sent, reply)
                 return reply
             elif reply.status != "busy":
                 dead_ends[peer] = reply.status
         raise BadData("the loss is not finite") if set(dead_ends.values()) == {"not-finite"} else _NoRoute()
-
-    def _servers(self, stage: int, anchor: Anchor) -> list[str]:
-        """We go around one that failed our probes without waiting for others to agree, unless it is the last."""
-        servers, complaints = self._board.view.servers(stage, anchor), self._board.local.complaints
-        return [peer for peer in servers if complaints.get(peer) != "bad-microbatches"] or servers
-
-    def _start_probe(self, peer: str, request: Microbatch, reply: Outcome) -> None:
-        is_free = (self._probing is None or self._probing.done()) and not self._board.view.closing
-        is_due = request.train and self._probes.is_due(peer, reply.loss) and is_free
-        if is_due and len(others := set(self._servers(request.stage, request.anchor)) - {peer}) > 1:
-            self._probing = asyncio.create_task(self._probe(request, {peer: reply}, others))
-
-    async def _probe(self, request: Microbatch, replies: dict[str, Outcome], others: set[str]) -> None:
-        deadline = aio.now() + request.seconds_left
-        while len(replies) < 3:
-            if self.closed or aio.now() > deadline:
-                return
-            if (peer := self._router.choose(sorted(others - replies.keys()), aio.now())) is None:
-                await self.freed.wait(max(0.05, (self.service or 0) / 4))
-                continue
-            reply = await self._call(peer, request)
-            self.freed.notify()
-            if reply is None or reply.status != "done":
-                return
-            replies[peer] = reply
-            answers = await asyncio.to_thread(
-                lambda: {name: Answer(r.loss, self._payloads.gradient(r.payload)) for name, r in replies.items()}
-            )
-            if len(answers) == 2 and self._probes.agree(*answers.values()):
-                break
-        odd = self._probes.odd_one(answers) if len(answers) == 3 else None
-        if self._probes.record(answers, odd, len(self._run.model.stages) - request.stage) and odd:
-            log.warning("The answers of %s disagree with two other replicas', so we go around it.", short(odd))
-            self._board.complain(odd, "bad-microbatches")
 
     def _anchor(self, request: Microbatch) -> Anchor:
         """A slow forward pass can outlast rounds, so the first stage names the commit that it is on now."""

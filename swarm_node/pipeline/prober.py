@@ -1,0 +1,64 @@
+"""Sends the copies of a microbatch that `Probes` asks for, beside the pipeline, and complains of those who fail."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from swarm_node import aio
+from swarm_node.pipeline.messages import Microbatch, Outcome
+from swarm_node.pipeline.payloads import Payloads
+from swarm_node.pipeline.probes import Answer, Probes
+from swarm_node.pipeline.router import Router
+from swarm_node.roster.board import Board
+from swarm_node.store.commit import Anchor
+from swarm_node.text import short
+
+log = logging.getLogger(__name__)
+
+_TRIES_FOR_ROOM = 40  # in about four round trips
+
+Call = Callable[[str, Microbatch], Awaitable[Outcome | None]]
+
+
+class Prober:
+    def __init__(self, board: Board, router: Router, payloads: Payloads, call: Call) -> None:
+        self.probes = Probes(len(board.run.model.stages) - 1)
+        self._board = board
+        self._router = router
+        self._payloads = payloads
+        self._call = call
+        self._probing: asyncio.Task[None] | None = None
+
+    def servers(self, stage: int, anchor: Anchor) -> list[str]:
+        """We go around one that failed our probes without waiting for others to agree, unless it is the last."""
+        servers, complaints = self._board.view.servers(stage, anchor), self._board.local.complaints
+        return [peer for peer in servers if complaints.get(peer) != "bad-microbatches"] or servers
+
+    def consider(self, peer: str, request: Microbatch, reply: Outcome) -> None:
+        is_due = request.train and self.probes.is_due(peer, reply.loss)
+        if is_due and (self._probing is None or self._probing.done()) and not self._board.view.closing:
+            others = [other for other in self.servers(request.stage, request.anchor) if other != peer]
+            if len(others) > 1:
+                self._probing = asyncio.create_task(self._probe(request, peer, reply, others))
+
+    async def _probe(self, request: Microbatch, first: str, reply: Outcome, others: list[str]) -> None:
+        answers = {first: await self._decoded(reply)}
+        while len(answers) == 1 or (len(answers) == 2 and not self.probes.agree(*answers.values())):
+            peer = await self._with_room([other for other in others if other not in answers])
+            if not (peer and (copy := await self._call(peer, request)) and copy.status == "done"):
+                return
+            answers[peer] = await self._decoded(copy)
+        odd = self.probes.odd_one(answers) if len(answers) == 3 else None
+        if self.probes.record(answers, odd, len(self._board.run.model.stages) - request.stage) and odd:
+            log.warning("The answers of %s disagree with two other replicas', so we go around it.", short(odd))
+            self._board.complain(odd, "bad-microbatches")
+
+    async def _with_room(self, peers: list[str]) -> str | None:
+        for _ in range(_TRIES_FOR_ROOM):
+            if peer := self._router.choose(peers, aio.now()):
+                return peer
+            await asyncio.sleep(max(0.02, self._router.latency / 10))
+        return None
+
+    async def _decoded(self, reply: Outcome) -> Answer:
+        return Answer(reply.loss, await asyncio.to_thread(self._payloads.gradient, reply.payload))
