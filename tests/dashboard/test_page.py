@@ -33,7 +33,7 @@ async def test_a_real_run_is_seen_to_learn_and_to_lose_a_peer(swarm, page):
     assert await points(page) > before
     await expect(page.locator("#loss")).to_have_attribute("aria-label", re.compile(r"validation: [1-9]"))
     await expect(page.locator("#stages td", has_text="\u2013")).to_have_count(2)  # what the model's ends do not send
-    await expect(page.locator("#rate")).to_have_text("learning rate 0.001")
+    await expect(page.locator("#rate")).to_have_text(re.compile(r"learning rate (0\.001|1e-3)$"))
     await page.locator("#diagnostic").select_option("delta_error")
     await expect(page.locator("#diagnostics")).to_have_attribute("aria-label", re.compile(r"value: [1-9]"))
     for part in ("map", "peers", "contributors", "events"):

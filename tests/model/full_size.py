@@ -14,6 +14,7 @@ from swarm_node.config.schema import RunConfig
 from swarm_node.data.marks import RESTART
 from swarm_node.model.describe import outline_model
 from swarm_node.pipeline.engine import Job, OneDevice
+from swarm_node.pipeline.payloads import Payloads
 from tests.model.card import DEVICE, Card
 from tests.pipeline.engines import NO_OPTIMIZER
 
@@ -75,8 +76,8 @@ class Host:
         else:
             while len(self._flights) < self._in_flight:
                 self._flights.append(passes.forward(self._stages, inputs, True, self.labels)[0])
-            reply = [self._encoded(codecs.gradients), self._encoded(codecs.returned_activations)]
-            passes.backward(self._flights.pop(0), reply)
+            payloads = Payloads(self._run)
+            passes.backward(self._flights.pop(0), payloads.reply_parts(bytes(payloads.reply_bytes)))
 
 
 def peaks(run, span, load, precision="bf16", capability=(8, 6)):
