@@ -99,8 +99,8 @@ def _is_worth_settling(settled: Tip | None, held: Tip, goal: Tip | None) -> bool
 
 
 def round_activity(view: View, stage: int, held: Tip | None, overdue: Collection[str]) -> object:
-    """It changes when the round falls due, and whenever a leader starts, advances or stops."""
-    if held is None or rules.close_after(view, stage, held) is None:
+    """It changes when the round falls due and can be led, and whenever a leader starts, advances or stops."""
+    if held is None or rules.close_after(view, stage, held) is None or view.is_contested(stage, held):
         return None
     return held.hash, rules.leaders(view, stage, held, overdue)
 

@@ -72,6 +72,7 @@ class Contributor:
         self._sums = context.sums(stage)
         self._sealed: list[Blob] = []
         self._writing: list[Blob] = []
+        self._swarm_height = -1  # at its last seal, for which a leader may ask before it has the last commit
         self._before = _Work()  # the replica's totals when its unsealed work began
         self._lock = asyncio.Lock()
 
@@ -148,6 +149,8 @@ class Contributor:
             self._sealed.append(blob)
             self.tally = self._sums.tally
             self._before, self.sealed_at = now, commit.header.height
+            best = self._context.board.view.best[self._stage]
+            self._swarm_height = best.height if best and best.parent == commit.hash else -1
             return True
         finally:
             store.note(self._stage, self._writing.pop())
@@ -200,6 +203,7 @@ class Contributor:
     async def _take_weights_of(self, commit: Commit) -> None:
         await self._replica.reset(await asyncio.to_thread(self._sums.state(commit.header.state).all_weights))
         self.discarded += self.tokens
+        self._swarm_height = -1
         self._before = _Work(self._replica.tokens, self._replica.counted, self._replica.steps, self._entered())
         self._stand_on(commit)
 
@@ -210,3 +214,4 @@ class Contributor:
         self._sums = self._context.sums(self._stage, commit.tip.anchor.amendment)
         newest = commit.header.height - 1
         self.sealed_at = min(self.sealed_at, newest) if self.tokens else newest
+        self.sealed_at = max(self.sealed_at, min(self._swarm_height, commit.header.height))
