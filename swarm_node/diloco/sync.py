@@ -122,7 +122,9 @@ class StageSync:
         if self._leader or held is None:
             return bool(self._leader)
         involved = self._offered_on == held or self.reducer.works_on(held)
-        return involved and bool(rules.leaders(view, self.stage, held.tip) or rules.target(view, self.stage, held.tip))
+        # A node that has moved to other stages, and has nothing left to merge, never takes that commit up.
+        is_behind = (self.contributor or self.custody.due(held)) and rules.target(view, self.stage, held.tip)
+        return involved and bool(rules.leaders(view, self.stage, held.tip) or is_behind)
 
     def publish(self) -> None:
         self._board.local.hold(self.stage, self._holding(self.held) if self.held else None)

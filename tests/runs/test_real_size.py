@@ -21,6 +21,7 @@ SETTINGS = {
     "training.lr": 1e-4,
     "training.min_peers": 3,
     "diloco.tokens_per_round": 2400,
+    "compression.deltas": "uint4",
 }
 UPLINK, THIN_UPLINK, DOWNLINK = 2, 0.5, 200  # Mbit/s
 
