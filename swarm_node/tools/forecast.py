@@ -116,12 +116,31 @@ def _windows(run: Run, fleet: Fleet, hosts: Sequence[Host], costs: Sequence[_Cos
     ]
 
 
+def _fewest_hosts(hosts: Sequence[Host], lo: int, hi: int) -> int:
+    count = 0
+    while lo < hi:
+        lo, count = max(host.hi for host in hosts if host.lo <= lo), count + 1
+    return count
+
+
+def _busy_shares(run: Run, hosts: Sequence[Host]) -> list[float]:
+    """The share of its time in which each host has work. Microbatches bunch, and more so on a long route.
+
+    W jobs that circle among K equal servers keep each busy for W / (W + K - 1) of the time if their lengths are random,
+    and all the time if they are equal. A route is taken to lie halfway.
+    """
+    window = min(run.config.training.in_flight or math.inf, max(host.in_flight for host in hosts if host.lo == 0))
+    end = len(run.model.stages)
+    others = [_fewest_hosts(hosts, 0, host.lo) + _fewest_hosts(hosts, host.hi, end) for host in hosts]
+    return [window / (window + count / 2) for count in others]
+
+
 def forecast(run: Run, fleet: Fleet, hosts: Sequence[Host]) -> Forecast:
     """The hosts must cover the model."""
     serving = [[i for i, host in enumerate(hosts) if host.lo <= s < host.hi] for s in range(len(run.model.stages))]
     replicas = list(map(len, serving))
     costs = _costs(run, fleet, hosts, replicas)
-    windows = _windows(run, fleet, hosts, costs)
+    windows, busy = _windows(run, fleet, hosts, costs), _busy_shares(run, hosts)
     sizes = delta_bytes(run)
     averaging = statistics.median_low(2 * sum(sizes[host.lo : host.hi]) / fleet.uplink for host in hosts)
     shortest = run.config.diloco.min_steps * step_tokens(run) * max(replicas)
@@ -133,7 +152,7 @@ def forecast(run: Run, fleet: Fleet, hosts: Sequence[Host]) -> Forecast:
         cost = costs[index]
         outer = min(swarm_rate * cost.outer / planned(swarm_rate), cost.outer_share * fleet.uplink)
         link = (fleet.uplink - outer) / cost.sent if cost.sent else math.inf
-        return {"compute": 1 / cost.seconds, "uplink": link, "latency": windows[index]}
+        return {"compute": busy[index] / cost.seconds, "uplink": busy[index] * link, "latency": windows[index]}
 
     def host_rates(swarm_rate: float) -> list[float]:
         return [min(limits(index, swarm_rate).values()) for index in range(len(hosts))]

@@ -60,6 +60,7 @@ def text_of(report, fleet):
 
 
 CHAIN = [Host(0, 1, 64), Host(1, 2, 64), Host(2, 3, 64)]
+BUSY = 64 / 65  # of each host in that chain
 
 
 @pytest.mark.parametrize(
@@ -67,9 +68,10 @@ CHAIN = [Host(0, 1, 64), Host(1, 2, 64), Host(2, 3, 64)]
     [
         ([Host(0, 3, 1)] * 4, Fleet(uplink=1e3), 4 * 15e12 / 3e9, "compute"),  # no cut, so the uplink is no limit
         ([Host(0, 3, 1, slowdown=1.25)], Fleet(), 15e12 / 3e9 / 1.25, "compute"),
-        (CHAIN, Fleet(), 2.5e6 / 4004, "uplink"),  # the middle sends both ways
-        ([*CHAIN, Host(1, 2, 64), Host(1, 2, 64)], Fleet(), 2.5e6 / 2004, "uplink"),
-        (CHAIN, Fleet(flops=1e11), 100, "compute"),
+        (CHAIN, Fleet(), BUSY * 2.5e6 / 4004, "uplink"),  # the middle sends both ways
+        ([*CHAIN, Host(1, 2, 64), Host(1, 2, 64)], Fleet(), BUSY * 2.5e6 / 2004, "uplink"),
+        (CHAIN, Fleet(flops=1e11), BUSY * 100, "compute"),
+        ([Host(0, 1, 9), *CHAIN[1:]], Fleet(flops=1e11), 90, "compute"),
         ([Host(0, 1, 2), *CHAIN[1:]], Fleet(uplink=1e12, round_trip=0.9), 2000 / (2 * 0.9 + 3 / 15), "latency"),
     ],
 )
@@ -81,8 +83,8 @@ def test_a_stage_is_as_fast_as_the_least_of_its_limits(hosts, fleet, rate, limit
 def test_outer_steps_take_their_share_of_a_link():
     # A sole replica sends its 2 MB to the seed and to a backup, each 4,000 tokens.
     outlook = forecast(make_run(diloco={"tokens_per_round": 4000}), Fleet(), CHAIN)
-    assert outlook.tokens_per_second == pytest.approx(2.5e6 / (4004 + 1000), rel=1e-3)
-    assert outlook.round_tokens == 4000 and max(outlook.upload) == pytest.approx(2.5e6, rel=1e-3)
+    assert outlook.tokens_per_second == pytest.approx(rate := 2.5e6 / (4004 / BUSY + 1000), rel=1e-3)
+    assert outlook.round_tokens == 4000 and max(outlook.upload) == pytest.approx(rate * 5004, rel=1e-3)
 
 
 def test_slow_outer_steps_lengthen_the_rounds_of_peers_with_no_cut():
