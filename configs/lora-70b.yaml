@@ -14,6 +14,7 @@ training:
   total_tokens: 100_000_000
   microbatch_size: 1
   microbatches_per_step: 32
+  optimizer: adamw
   lr: 1e-4
   weight_decay: 0
 diloco:

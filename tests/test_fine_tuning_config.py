@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from swarm_node.config.advice import advise
@@ -46,3 +48,8 @@ def test_a_pretrained_model_with_the_demo_defaults_gets_better_values(load):
         followed = load(f"model: {model}", *advice.removesuffix(".").split(" --set ")[1:])
         assert (followed.training.lr, advise(followed)) == (rate, None)
     assert "optimizer" not in advise(load("model: {pretrained: gpt2}", "training.optimizer=muon"))
+
+
+def test_no_shipped_config_needs_advice():
+    paths = sorted((Path(__file__).parents[1] / "configs").glob("*.yaml"))
+    assert paths and not [path.name for path in paths if advise(load_config(path))]
