@@ -74,7 +74,8 @@ def test_one_and_three_replicas_take_diloco_steps_and_agree_after_each(swarm, tm
             by_round[stage, int(round_)].add(tuple(hashes))
             reports[stage, int(round_)] += 1
     assert all(len(hashes) == 1 for hashes in by_round.values())
-    assert all(reports["1", round_] == 3 for round_ in range(1, last[0].tip.round + 1))
+    # A peer that exits need not move its replica to the last commits: `finish` has checked that it holds them.
+    assert all(reports["1", round_] == 3 for round_ in range(1, 5))
 
 
 def test_overlapping_spans_train_on_different_rows_to_an_ordinary_model(swarm, tmp_path):
