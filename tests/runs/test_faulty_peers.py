@@ -16,6 +16,7 @@ def is_avoided(swarm, peer):
     return commit and peer in commit.header.flagged and peer not in {part.owner for part in commit.header.slices}
 
 
+@pytest.mark.slow
 def test_faulty_deltas_and_counts_are_cut_down_and_shown(swarm):
     swarm.seed({"training.min_peers": 4})
     honest = [swarm.peer("0:2") for _ in range(3)]

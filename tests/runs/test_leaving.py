@@ -36,7 +36,9 @@ DEATHS = {
 }
 
 
-@pytest.mark.parametrize("role", DEATHS)
+@pytest.mark.parametrize(
+    "role", ["microbatch", *(pytest.param(role, marks=pytest.mark.slow) for role in ("leader", "slice owner"))]
+)
 def test_the_run_outlives_a_kill_at_each_point(swarm, role):
     swarm.seed()
     survivors = [swarm.peer("0:1"), swarm.peer("1:2")]

@@ -101,6 +101,7 @@ def test_peers_behind_nat_move_to_a_public_peer_when_the_seed_dies(lab, swarm):
     swarm.contributing(first, last, seen_by=first)
 
 
+@pytest.mark.slow
 def test_a_partition_heals_into_one_checkpoint_from_one_side(lab, swarm):
     left, right = lab.public_host(), lab.public_host()
     swarm.seed({"checkpoints.keep": 1000}, host=left)

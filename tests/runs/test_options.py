@@ -68,6 +68,7 @@ def test_a_shipped_config_trains_across_peers(swarm, tmp_path, name):
         assert max(seen["reconstruction_error"]) < 0.05
 
 
+@pytest.mark.slow
 def test_four_stages_train_on_through_the_loss_of_a_middle_one_until_it_has_a_host_again(swarm, tmp_path):
     swarm.seed(LAYER_DROP)
     peers = [swarm.peer(blocks) for blocks in ("0:1", "1:2", "2:4")]
@@ -116,7 +117,8 @@ def is_gone(process):
         return True
 
 
-@pytest.mark.parametrize("mode", ["data", pytest.param("tensor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["data", "tensor"])
 def test_a_peer_with_two_devices_averages_with_an_ordinary_one_and_leaves_when_a_rank_dies(swarm, mode):
     swarm.seed({"model.config": EXPERTS, "training.min_peers": 3, "training.optimizer": "muon"})
     team, beside, _ = swarm.peer("0:1", "--parallel", mode, device="cpu,cpu"), swarm.peer("0:1"), swarm.peer("1:2")

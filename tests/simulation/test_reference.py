@@ -54,6 +54,7 @@ def test_a_goodbye_and_a_newcomer_every_ten_minutes_cost_no_work(play, hours, st
     play(scenario, stages=stages)
 
 
+@pytest.mark.slow
 def test_a_thin_uplink_and_a_crawling_peer_lose_nothing_and_hold_nobody_up(play):
     async def scenario(world):
         world.nodes["peer1"].link.up /= 20
