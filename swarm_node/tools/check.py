@@ -325,8 +325,9 @@ def _round_warnings(outlook: Forecast) -> list[str]:
             f"Raise diloco.tokens_per_round to about {round(outlook.fitting_round_tokens, -3):,.0f}, "
             "or leave it out so that rounds follow the links."
         )
+    seconds = outlook.outer_step_seconds
     return [
-        f"An outer step takes {outlook.outer_step_seconds:,.1f} s, {finding}. "
+        f"An outer step takes {f'{seconds:,.1f}' if seconds >= 1 else f'{seconds:.2g}'} s, {finding}. "
         f"Replicas train on old weights meanwhile, which costs loss. {remedy}"
     ]
 
