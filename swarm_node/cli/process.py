@@ -40,20 +40,21 @@ def start_logging() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 
 
+def _error_line(error: UserError | OSError) -> str:
+    if isinstance(error, UserError):
+        return f"error: {' '.join(str(error).split())}"
+    place = f" {error.filename}:" if error.filename else ""
+    return f"error:{place} {error.strerror or error}. Check the path, its rights and the free space."
+
+
 def guarded(command: Callable[[], None]) -> None:
     start_logging()
     gc.set_threshold(100_000)  # importing torch makes millions of objects and no garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         command()
-    except UserError as error:
-        print(f"error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
-        sys.exit(1)
-    except OSError as error:
-        place = f" {printable(str(error.filename))}:" if error.filename else ""
-        print(
-            f"error:{place} {error.strerror or error}. Check the path, its rights and the free space.", file=sys.stderr
-        )
+    except (UserError, OSError) as error:
+        print(printable(_error_line(error)), file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -80,14 +81,15 @@ def run_node(node: Callable[[Stop], Awaitable[None]], stop_timeout: float = DEFA
         def on_signal(number: int) -> None:
             nonlocal signalled
             if signalled and number != signal.SIGHUP:
-                _end_now(130, stop)
+                _end_now(130, stop.farewell())
             signalled = True
             if number == signal.SIGINT and sys.stdin is not None and sys.stdin.isatty():
                 log.info("Stopping in good order. Press Ctrl-C again to exit at once.")
                 stop.request(math.inf)
             else:
                 stop.request(stop_timeout)
-                loop.call_later(stop_timeout - min(_EXIT_SECONDS, stop_timeout / 4), _end_now, 0, stop)
+                seconds = stop_timeout - min(_EXIT_SECONDS, stop_timeout / 4)
+                loop.call_later(seconds, lambda: _end_now(0, stop.farewell()))
 
         def watch_parent(pid: int) -> None:
             if os.getppid() == pid:
@@ -100,8 +102,11 @@ def run_node(node: Callable[[Stop], Awaitable[None]], stop_timeout: float = DEFA
                 loop.add_signal_handler(number, on_signal, number)
         if parent := os.environ.get("SWARM_NODE_PARENT"):  # `local`, which may have been killed
             watch_parent(int(parent))
-        await node(stop)
-        _end_now(0, stop)
+        try:
+            await node(stop)
+        except (UserError, OSError) as error:
+            _end_now(1, _error_line(error))  # an ordinary exit aborts if a thread is still inside torch
+        _end_now(0, stop.farewell())
 
     _allow_open_files()
     gc.freeze()  # else each full collection holds up the loop and the compute thread for a quarter of a second
@@ -117,7 +122,7 @@ def _allow_open_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard > 0 else _OPEN_FILES, hard))
 
 
-def _end_now(code: int, stop: Stop) -> None:
+def _end_now(code: int, last_line: str) -> None:
     """Without waiting for a thread that is deep in a kernel or a download. Everything on disk is whole at all times."""
     import psutil
     from rich.console import Console
@@ -129,6 +134,6 @@ def _end_now(code: int, stop: Stop) -> None:
         if sys.__stderr__:  # past a progress bar, which has taken over the stream and hidden the cursor
             console = Console(file=sys.__stderr__)
             console.show_cursor(True)
-            if last_line := stop.farewell():
+            if last_line:
                 print("\n" * (sys.stderr is not sys.__stderr__) + printable(last_line), file=sys.__stderr__, flush=True)
     os._exit(code)

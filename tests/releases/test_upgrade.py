@@ -104,8 +104,8 @@ def test_a_run_of_the_first_release_moves_to_this_one_as_the_docs_say(swarm, fir
     swarm.status(lambda status: status["state"] == "waiting", "the resumed run")
 
     for late in (peers[0].start(first_release), swarm.peer(hook=first_release)):
-        assert late.wait() == 1
-        assert f"install {release.VERSION} and run the same command again" in late.log.splitlines()[-1]
+        assert late.wait() in (1, -signal.SIGABRT)  # 0.1.0 aborts after its last line, if it is still loading
+        assert f"install {release.VERSION} and run the same command again" in late.log.rpartition("error: ")[2]
     for peer in peers:
         peer.start()
     after = swarm.status(lambda status: status["round"] >= before["round"] + 2, "further rounds")

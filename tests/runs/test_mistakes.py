@@ -139,3 +139,19 @@ def test_help_imports_nothing_heavy(module):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--join" in done.stdout
     assert not imported & {"torch", "hivemind", "transformers", "numpy", "aiohttp"}
+
+
+def test_a_node_that_fails_while_a_thread_is_busy_ends_with_its_error():
+    program = """
+import threading
+from swarm_node.cli.process import guarded, run_node
+from swarm_node.errors import UserError
+
+async def node(stop):
+    threading.Thread(target=threading.Event().wait).start()
+    raise UserError("The swarm refused this peer.")
+
+guarded(lambda: run_node(node))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (1, "error: The swarm refused this peer.\n")
