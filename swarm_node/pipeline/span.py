@@ -93,7 +93,9 @@ class StageChain:
             if isinstance(inputs, np.ndarray):
                 hidden = flight.inputs = self._port.tokens(unmarked(inputs))
             else:
-                hidden = flight.inputs = self._port.decode(self._codecs.activations, inputs).requires_grad_(train)
+                # Detached, since a view would keep its base on the device after `drop_values`.
+                decoded = self._port.decode(self._codecs.activations, inputs).detach()
+                hidden = flight.inputs = decoded.requires_grad_(train)
             labels = None
             if targets is not None:
                 marks = read_labels(targets)

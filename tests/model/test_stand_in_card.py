@@ -122,6 +122,22 @@ def test_no_option_makes_a_microbatch_wait(option, load, tmp_path):
     assert card.products == {torch.bfloat16}
 
 
+@pytest.mark.parametrize("codec", typing.get_args(TensorCodec))
+def test_offloaded_microbatches_leave_no_activations_on_the_card(codec, tmp_path):
+    values = {
+        "model": {"config": llama(256, 256, 3, 4, 4, 256), "stages": 3},
+        "data": {"sequence_length": 64},
+        "compression": {"activations": codec, "gradients": codec},
+    }
+    run, held = outline(values, 256, tmp_path), []
+    for in_flight in (2, 4):
+        with Card() as card:
+            host = Host(run, (1, 2), LEANEST._replace(in_flight=in_flight), "bf16")
+            host.microbatch()
+            held.append(card.live["meta"])
+    assert held[1] - held[0] < run.config.microbatch_tokens * run.model.width
+
+
 def test_measuring_a_codecs_error_makes_no_microbatch_wait(tmp_path, monkeypatch):
     monkeypatch.setattr("swarm_node.pipeline.codec_errors.TENSORS_A_SAMPLE", 1)
     assert not exercise(small_run(tmp_path), ORDINARY, "bf16").waits
