@@ -218,9 +218,10 @@ def set_constant(module, name, value):
 
 def ruin_weights_while(flag):
     async def snapshot(original, replica):
-        weights, tokens, steps = await original(replica)
-        noise = np.random.default_rng(0).normal(0, 0.5, len(weights)).astype(np.float32)
-        return weights + noise * Path(flag).exists(), tokens, steps
+        if Path(flag).exists():
+            weights, _, _ = await original(replica)
+            await replica.shift(np.random.default_rng(replica.steps).normal(0, 0.5, len(weights)).astype(np.float32))
+        return await original(replica)
 
     wrap("swarm_node.replica.handle:Handle.snapshot", snapshot)
 
