@@ -35,7 +35,7 @@ def _revision() -> str | None:
 
 def provenance(module: str, device: str) -> dict[str, Any]:
     # Results are published, and where a file lay on this machine is no part of them.
-    arguments = [Path(argument).name if os.path.isabs(argument) else argument for argument in sys.argv[1:]]
+    arguments = [Path(argument).name if argument.startswith(("/", "../")) else argument for argument in sys.argv[1:]]
     return {
         "command": shlex.join(["python", "-m", module, *arguments]),
         "revision": _revision(),
