@@ -112,7 +112,7 @@ class Network:
         self.relays = {relay: self._direct_addresses(relay)[:2] or [address] for relay, address in reached.items()}
         routes = tuple(f"{address}/p2p/{relay}" for relay, address in reached.items())
         listen = self.options.listen
-        if not any(map(quic_port, listen)):  # holes are punched with QUIC: see `punch`
+        if all(quic_port(address) is None for address in listen):  # holes are punched with QUIC: see `punch`
             listen += tuple(f"{a.replace('/tcp/', '/udp/')}/quic-v1" for a in listen[:1] if tcp_endpoint(a))
         return replace(self.options, mode="relayed", relays=routes, listen=listen)
 
