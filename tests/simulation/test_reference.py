@@ -37,7 +37,7 @@ async def round_seconds(world, rounds):
 
 
 @pytest.mark.parametrize(
-    ("hours", "stages"), [(1.5, 1), pytest.param(24, 10, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+    ("hours", "stages"), [(1.5, 1), pytest.param(24, 10, marks=[pytest.mark.slow, pytest.mark.timeout(3 * HOUR)])]
 )
 def test_a_goodbye_and_a_newcomer_every_ten_minutes_cost_no_work(play, hours, stages):
     async def scenario(world):
