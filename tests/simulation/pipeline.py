@@ -23,6 +23,7 @@ from swarm_node.pipeline.engine import Job
 from swarm_node.pipeline.feeder import Feeder
 from swarm_node.pipeline.messages import MICROBATCH
 from swarm_node.pipeline.meter import Meter
+from swarm_node.pipeline.router import Router
 from swarm_node.replica.compute import Priority
 from swarm_node.roster.heartbeat import Report
 from swarm_node.tools.forecast import step_flops
@@ -268,6 +269,7 @@ def play(real, fleet, hosts, folder, monkeypatch, tokens, warm_up, tick=20, seed
     }.items():
         monkeypatch.setattr(timing, name, value)
     monkeypatch.setattr(worker, "Payloads", NoPayloads)
+    monkeypatch.setattr(worker, "Router", lambda per_step: Router(per_step, random.getrandbits(32)))
     random.seed(seed)
 
     async def main():

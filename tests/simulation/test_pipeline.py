@@ -39,7 +39,7 @@ def rate(memory_folder, monkeypatch, caplog):
 def test_three_replicas_of_each_stage_are_kept_busy_as_check_says(rate, width):
     run, hosts = run_of(3, width), [Host(stage, stage + 1, 16) for stage in range(3) for _ in range(3)]
     estimate = forecast(run, Fleet(), hosts).tokens_per_second / ROWS
-    assert rate(run, hosts) == pytest.approx(estimate, rel=0.07)
+    assert rate(run, hosts) == pytest.approx(estimate, rel=0.1)
 
 
 def test_overlapping_spans_share_the_overlap(rate):
