@@ -27,6 +27,7 @@ class StageSyncs(list[StageSync]):
         super().__init__(StageSync(context, stage, checkpoints, self._proofs) for stage in range(context.store.stages))
         self._store = context.store
         self._board = context.board
+        self.one_copy = context.one_copy
         context.calls.serve(OFFER, self._on_offer)
         context.calls.serve(REDUCE, self._on_reduce)
         context.calls.serve(DEPOSIT, self._on_deposit)

@@ -1,5 +1,6 @@
 """The device that a peer computes on: which one, in what precision, how large and how fast."""
 
+import ctypes
 import logging
 import platform
 import re
@@ -115,6 +116,12 @@ def limit_memory(device: torch.device, size: int | None) -> None:
 
 def memory_in_use(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def release_freed_ram() -> None:
+    """glibc keeps freed tensors of up to 32 MB for itself, and a stage's flat vectors are too long to reuse them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def choose_precision(setting: str, device: torch.device) -> Precision:

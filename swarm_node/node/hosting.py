@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -137,10 +138,11 @@ class Hosting:
     def memory_in_use(self) -> int | None:
         return self._engine.memory_in_use() if self._engine else None
 
-    async def save_optimizers(self) -> None:
+    async def save_optimizers(self, turn: asyncio.Lock | None = None) -> None:
         for sync, replica in zip(self._syncs, self._replicas, strict=False):
             if replica.steps:
-                await replica.save_optimizer(self._member.node.folder.optimizer(sync.stage))
+                async with turn or nullcontext():
+                    await replica.save_optimizer(self._member.node.folder.optimizer(sync.stage))
 
     async def _keep_optimizers_saved(self) -> None:
         while True:
@@ -148,7 +150,7 @@ class Hosting:
             while self._board.view.round == saved:
                 await self._board.changed.wait(5)
             started = aio.now()
-            await self.save_optimizers()
+            await self.save_optimizers(self._member.syncs.one_copy)  # RAM is planned for one copy at a time
             await asyncio.sleep(max(_SAVE_SECONDS, (aio.now() - started) / _SAVE_SHARE))
 
     async def drain(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision
-from swarm_node.model.device import memory_in_use
+from swarm_node.model.device import memory_in_use, release_freed_ram
 from swarm_node.model.load import load_stage
 from swarm_node.model.skeleton import Model
 from swarm_node.model.stage import Stage
@@ -104,6 +104,7 @@ class OneDevice:
         replica.stage.recompute, replica.stage.offload = self._job.recompute, self._job.offload
         replica.legs = self._job.run.legs
         replica.load_optimizer(optimizer)
+        release_freed_ram()
         return replica
 
     def start_recomputing(self) -> bool:
