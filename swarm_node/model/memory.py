@@ -23,6 +23,8 @@ _LOGITS_A_CHUNK = 1 << 24
 # Room for cuBLAS, and for what the caching allocator cannot reuse.
 _CUDA_WORKSPACE = 64 << 20
 _CUDA_SLACK = 1.05
+# On a CPU, the freed tensors that malloc cannot reuse, as a share of the live ones. Measured in docs/memory.md.
+_HEAP_SLACK = 0.2
 # Assumed, to rank the ways of hosting a span: 15 TFLOP/s against 8 GB/s between RAM and the card.
 _FLOPS_A_BYTE_MOVED = 15e12 / 8e9
 
@@ -129,13 +131,16 @@ class MemoryPlanner:
             passing = waiting + max(passing, self._loss_bytes(load))
             waiting = 0
         device = self._resident_bytes(stages, ends_model, lean) + waiting + max(passing, self._step_bytes(stages, lean))
+        host = self._host_bytes(stages, load) + self._devices * waiting_in_ram
         if self._device_type == "cuda":
             device = int(device * _CUDA_SLACK) + _CUDA_WORKSPACE
+        else:
+            host += int(self._devices * device * _HEAP_SLACK)
 
         others = self._stages[:lo] + self._stages[hi:]
         backup = max((stage.trained for stage in others), default=0) // 2
         disk = _DISK_BYTES_AN_ELEMENT * (sum(stage.trained for stage in stages) + backup)
-        return MemoryPlan(device, self._host_bytes(stages, load) + self._devices * waiting_in_ram, disk)
+        return MemoryPlan(device, host, disk)
 
     def _resident_bytes(self, stages: list[_StageNeeds], ends_model: bool, lean: bool) -> int:
         """Gradients, weights in the versions that microbatches in flight may hold, and the optimizer."""
