@@ -91,7 +91,9 @@ async def test_a_knock_tells_whether_a_daemon_answers_and_a_connection_can_be_cl
     assert await caller.daemon.knock(server.addresses, 30) == server.addresses[0]
     assert not await caller.daemon.connections()
     await caller.daemon.connect(server.daemon.id, server.addresses)
-    await caller.daemon.disconnect(server.daemon.id)
-    assert not await caller.daemon.connections()
+    assert await caller.daemon.connections()
+    async with asyncio.timeout(30):
+        while await caller.daemon.connections():  # a daemon redials a new peer once by itself, so one try may not do
+            await caller.daemon.disconnect(server.daemon.id)
     await server.stop()
     assert not await caller.daemon.knock(server.addresses, 30)
