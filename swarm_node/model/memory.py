@@ -255,9 +255,9 @@ class MemoryPlanner:
         """For a span that ends the model: how many microbatches fit beside its load while another peer has them."""
         on_device, in_ram = self._waiting_bytes(self._stages[lo : hi - 1], False, load._replace(in_flight=1))
         used = self.needs(lo, hi, load)
-        if self._device_type == "cpu":
-            on_device = in_ram = on_device + in_ram
-        each = zip((memory, ram), used, (on_device * _CUDA_SLACK, in_ram), strict=True)
+        on_a_cpu = on_device * (1 + _HEAP_SLACK) + in_ram
+        needed = (on_a_cpu, on_a_cpu) if self._device_type == "cpu" else (on_device * _CUDA_SLACK, in_ram)
+        each = zip((memory, ram), used, needed, strict=True)
         return max(0, min((int((have - use) // need) for have, use, need in each if need), default=0))
 
     def lightest(self, lo: int, hi: int) -> Load:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -138,10 +137,10 @@ class Hosting:
     def memory_in_use(self) -> int | None:
         return self._engine.memory_in_use() if self._engine else None
 
-    async def save_optimizers(self, turn: asyncio.Lock | None = None) -> None:
+    async def save_optimizers(self) -> None:
         for sync, replica in zip(self._syncs, self._replicas, strict=False):
             if replica.steps:
-                async with turn or nullcontext():
+                async with self._member.syncs.one_copy:  # RAM is planned for one copy at a time
                     await replica.save_optimizer(self._member.node.folder.optimizer(sync.stage))
 
     async def _keep_optimizers_saved(self) -> None:
@@ -150,7 +149,7 @@ class Hosting:
             while self._board.view.round == saved:
                 await self._board.changed.wait(5)
             started = aio.now()
-            await self.save_optimizers(self._member.syncs.one_copy)  # RAM is planned for one copy at a time
+            await self.save_optimizers()
             await asyncio.sleep(max(_SAVE_SECONDS, (aio.now() - started) / _SAVE_SHARE))
 
     async def drain(self) -> None:

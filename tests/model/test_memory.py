@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from swarm_node.errors import UserError
 from swarm_node.model import device as devices
 from swarm_node.model.load import load_stage
-from swarm_node.model.memory import MemoryPlanner
+from swarm_node.model.memory import Load, MemoryPlanner
 from tests.model import tiny
 
 IN_FLIGHT = 3
@@ -95,3 +95,12 @@ def test_the_cpu_describes_itself():
     cpu = devices.choose_device("CPU")
     assert devices.device_name(cpu) and devices.free_memory(cpu) > 0
     assert devices.measure_speed(cpu, devices.choose_precision("auto", cpu)) > 0
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_microbatch_that_was_handed_over_is_planned_as_any_other_in_flight(device, tmp_path):
+    run = tiny.make_run(tmp_path, {"config": sized("llama", 128, 4, 257)}, 64, microbatch_size=4)
+    planner, load = MemoryPlanner(run, device, "fp32"), Load(2)
+    hundred_more = planner.needs(0, 1, Load(102))[0] - planner.needs(0, 1, load)[0]
+    memory = planner.needs(0, 2, load)[0] + hundred_more
+    assert planner.room_to_wait(0, 2, load, memory, 1 << 40) in (99, 100)
