@@ -18,7 +18,7 @@ from tests.simulation.world import World
 PARAMETERS = 1.013e9  # configs/pretrain-1b.yaml
 PEERS = 16
 MICROBATCH_TOKENS = 2048
-ROUND_TOKENS = 20_000_000
+ROUND_TOKENS = 50_000_000
 SERVICE = 6.5e9 * MICROBATCH_TOKENS / 15e12
 ELEMENTS_A_SECOND = 1.1e7  # measured for a whole outer step on one core
 MBIT = 125_000
