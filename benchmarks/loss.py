@@ -28,6 +28,8 @@ from swarm_node.config.load import load_config
 from swarm_node.config.run import Run
 from swarm_node.errors import UserError
 from swarm_node.model.device import choose_device
+from swarm_node.node.joining import stored_charter
+from swarm_node.store.folder import Folder
 
 CONFIG = ROOT / "configs" / "shakespeare.yaml"
 CURVE_POINTS = 40
@@ -87,7 +89,7 @@ class Runner:
             self._execute(variant, seed, folder)
             summary = json.loads((folder / "summary.json").read_text())
             result = self._read_swarm(variant, summary, folder) if variant.peers else summary
-        return {**result, "seed": seed, "curve": smooth(result["curve"], self.run.config.training.total_tokens)}
+        return {**result, "seed": seed, "curve": smooth(result["curve"], result["tokens"])}
 
     def _execute(self, variant: Variant, seed: int, folder: Path) -> None:
         if variant.peers:
@@ -112,13 +114,14 @@ class Runner:
 
     def _read_swarm(self, variant: Variant, summary: Result, folder: Path) -> Result:
         records = [record for peer in range(variant.peers) for record in read_stats(folder / f"peer-{peer}")]
-        averaging = summary["bytes_sent"]["averaging"]
+        averaging, charter = summary["bytes_sent"]["averaging"], stored_charter(Folder(folder))
+        assert charter
         return {
             "tokens": summary["tokens"],
             "rounds": summary["rounds"],
             "val_loss": self._score(folder / "model"),
             "averaging_mb": averaging / 1e6,
-            "saving": all_reduce_bytes(self.run, variant.replicas, summary["tokens"]) / averaging
+            "saving": all_reduce_bytes(charter.run, variant.replicas, summary["tokens"]) / averaging
             if averaging
             else None,
             "curve": [(record["swarm_tokens"], record["loss"]) for record in records if record["loss"]],

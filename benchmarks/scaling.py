@@ -76,7 +76,7 @@ def view_seconds(count: int) -> float:
     run, tips = toy_run(8), [genesis(stage, Blob(digest="0" * 64, size=0)).tip for stage in range(8)]
     beats = {}
     for index in range(count):
-        holding = Holding(tip=tips[stage := index % 8], training=True, ready=True, tokens=1)
+        holding = Holding(tip=tips[stage := index % 8], training=True, ready=True, unsealed=1)
         beats[str(index)] = Heartbeat(span=(stage, stage + 1), holdings={stage: holding})
 
     def work() -> object:

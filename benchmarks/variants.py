@@ -20,6 +20,14 @@ NO_PREDICTION = "training.predict_weights=false"
 FP32_DELTAS = "compression.deltas=fp32"
 LONG_ROUNDS = "diloco.tokens_per_round=192000"  # 125 inner steps
 LONGER_ROUNDS = "diloco.tokens_per_round=384000"  # 250
+# 1,000 steps of 8 x 384 tokens, 25 to a round, on a model that is narrow enough for eight peers to share two cores.
+EIGHT = (
+    "model.config={hidden_size: 64, intermediate_size: 176, num_hidden_layers: 4, num_attention_heads: 2}",
+    "model.stages=1",
+    "training.microbatches_per_step=1",
+    "training.total_tokens=3072000",
+    "diloco.tokens_per_round=76800",
+)
 
 VARIANTS = {
     "adamw": Variant("one process, AdamW", 0, (ADAMW,), against=None),
@@ -45,4 +53,6 @@ VARIANTS = {
         overrides=(LONGER_ROUNDS, "compression.deltas=uint4"),
         against="longer-fp32",
     ),
+    "muon-8": Variant("one process, width 64, the batch of 8", 0, EIGHT, replicas=8, against=None),
+    "swarm-8": Variant("8 whole-model replicas, width 64", 8, EIGHT, replicas=8, against="muon-8"),
 }
