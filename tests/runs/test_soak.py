@@ -25,8 +25,8 @@ def keep_to_timetable(started):
     """So that the run lasts as long on any machine, with peers that are busy for much of it."""
     hooks.pace(0.15)
 
-    def may_start(original, feeder):
-        return original(feeder) and feeder._board.view.tokens <= TOKENS_A_SECOND * (time.time() - started)
+    def may_start(original, feeder, commit):
+        return original(feeder, commit) and feeder._board.view.tokens <= TOKENS_A_SECOND * (time.time() - started)
 
     hooks.wrap("swarm_node.pipeline.feeder:Feeder._may_start", may_start)
 
