@@ -25,6 +25,7 @@ training:
 diloco:
   tokens_per_round: 20_000_000
 compression:
+  # Two bits cost some loss at every cut, and a chain has ten: see docs/compression.md.
   activations: uint2
   gradients: uint2
   deltas: uint4
