@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from swarm_node import aio, timing
 from swarm_node.diloco import rules
 from swarm_node.diloco.follower import Follower
+from swarm_node.diloco.scrutiny import Disbelieved
 from swarm_node.errors import BadData
 from swarm_node.roster.board import Board
 from swarm_node.store.commit import Commit, Tip
@@ -40,7 +41,7 @@ class Pursuit:
             if alone or rules.target(self._board.view, self._stage, held.tip if held else None) == goal:
                 self._failures[source := alone[0] if alone else goal.hash] += 1
                 if isinstance(error, BadData) or self._failures[source] >= _FAILED_FETCHES:
-                    self._pass_over(goal, alone)
+                    self._pass_over(goal, alone, error)
 
     async def _until_overdue(self, holder: str) -> None:
         """Gives up on a commit's only holder, however much progress its transfers make."""
@@ -52,9 +53,10 @@ class Pursuit:
                 started = aio.now()
             await asyncio.sleep(timing.CHECK_SECONDS)
 
-    def _pass_over(self, goal: Tip, alone: list[str]) -> None:
+    def _pass_over(self, goal: Tip, alone: list[str], error: Exception) -> None:
         self._board.pass_over(goal.hash)
         for holder in alone:
             if self._board.view.is_alone(self._stage, holder):
                 self._board.pass_over(holder)
-                self._board.complain(holder, "stalling")
+                if not isinstance(error, Disbelieved) or error.leader == holder:
+                    self._board.complain(holder, "stalling")

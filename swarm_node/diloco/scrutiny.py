@@ -14,6 +14,14 @@ from swarm_node.transfer import Unavailable
 log = logging.getLogger(__name__)
 
 
+class Disbelieved(BadData):
+    """A commit that is sound in form, so an honest node may have taken it up before its leader was found out."""
+
+    def __init__(self, commit: Commit) -> None:
+        super().__init__(f"commit {commit.hash[:12]} is not to be believed")
+        self.leader = commit.header.leader
+
+
 class Scrutiny:
     def __init__(self, context: Context, stage: int, auditor: Auditor) -> None:
         self._context = context
@@ -30,7 +38,7 @@ class Scrutiny:
             raise self.conviction(commit, commit.header.leader)
         can_refuse = self._board.view.is_contested(self._stage, commit.tip)
         if can_refuse and (self._board.is_convicted(commit.header.leader) or self._is_boastful(commit)):
-            raise BadData(f"commit {commit.hash[:12]} is not to be believed")
+            raise Disbelieved(commit)
 
     def conviction(self, commit: Commit, culprit: str) -> BadData:
         if culprit and not self._board.is_convicted(culprit):

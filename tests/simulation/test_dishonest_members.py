@@ -38,7 +38,7 @@ def descend_towards_the_target(world):
     world.check_for_silent_stalls = lambda: None
 
 
-def run_with(fault):
+def run_with(fault, prepare=lambda world: None):
     async def scenario(world):
         descend_towards_the_target(world)
         seed, member, named = world.nodes["seed"], world.nodes["peer5"], {}
@@ -46,6 +46,7 @@ def run_with(fault):
         await reach(world, 2)
         await after_steps(world, world.random.randrange(100))
         getattr(dishonest, fault)(member.syncs[0])
+        prepare(world)
         honest, earned = [node for node in world.nodes.values() if node is not member], {}
 
         def is_finished():
@@ -74,10 +75,34 @@ def _weights(node, commit):
     return node.syncs[0]._context.sums(0).state(commit.header.state).all_weights()
 
 
+@pytest.fixture
+def play_five(play, monkeypatch):
+    toys.shrink(monkeypatch, piece=1024, chunk=8192)
+
+    def play_seed(scenario, seed):
+        monkeypatch.setattr(dishonest, "NOISE", np.random.default_rng(seed))
+        options = {"rounds": ROUNDS, "round_tokens": 15 * MICROBATCH, "size": SIZE, "codec": "uint8"}
+        play(scenario, seed, spans=[(0, 1)] * 5, has_seed=True, **options)
+
+    return play_seed
+
+
 @pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 20), marks=pytest.mark.slow)], ids=["one", "more"])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_run_finishes_unspoilt_and_names_the_member(play, monkeypatch, fault, seeds):
-    toys.shrink(monkeypatch, piece=1024, chunk=8192)
+def test_the_run_finishes_unspoilt_and_names_the_member(play_five, fault, seeds):
     for seed in seeds:
-        options = {"rounds": ROUNDS, "round_tokens": 15 * MICROBATCH, "size": SIZE, "codec": "uint8"}
-        play(run_with(fault), seed, spans=[(0, 1)] * 5, has_seed=True, **options)
+        play_five(run_with(fault), seed)
+
+
+def test_a_replica_whose_audit_misses_a_leaders_false_slice_is_not_blamed_for_that_commit(play_five):
+    async def doubt_nobody(slices, as_leader):
+        return set()
+
+    def deceive_one(world):
+        member = world.nodes["peer5"].syncs[0]
+        honestly = type(member.reducer)._make_slice.__get__(member.reducer)
+        dishonest.replace(member.reducer, "_make_slice", lambda lie, plan: (lie if member._leader else honestly)(plan))
+        world.nodes["peer1"].syncs[0]._auditor.doubted = doubt_nobody
+
+    for seed in range(2):
+        play_five(run_with("falsify_slices", deceive_one), seed)
