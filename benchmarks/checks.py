@@ -20,12 +20,13 @@ from tests.swarm import Swarm
 
 MODEL = "{model_type: llama, hidden_size: 128, intermediate_size: 2048, num_hidden_layers: 2, num_attention_heads: 2}"
 SPANS = ["0:1", "1:2"] * 3  # the fewest replicas that are probed, and the only cut, where probes cost the most
-SERVICE_SECONDS = 0.1
-ROUNDS, ROUND_MICROBATCHES, MICROBATCH_TOKENS = 12, 150, 32
+SERVICE_SECONDS = 0.3
+ROUNDS, ROUND_MICROBATCHES, MICROBATCH_TOKENS = 12, 60, 32
 SETTINGS = {
     "model.config": MODEL,
     "data.validation_fraction": 0,
     "training.min_peers": len(SPANS),
+    "training.microbatches_per_step": 4,
     "diloco.tokens_per_round": ROUND_MICROBATCHES * MICROBATCH_TOKENS,
 }
 COLUMNS = {"tokens/s": ",.1f", "a peer's averaging, MB a round": ".3f", "CPU seconds a round": ".2f"}
@@ -47,11 +48,11 @@ def totals_at(swarm: Swarm, rounds: float) -> tuple[float, ...]:
     """Once the first stage has trained on this many rounds' tokens."""
     feeders = [peer for peer, span in zip(swarm.peers, SPANS, strict=True) if span == "0:1"]
     goal = rounds * ROUND_MICROBATCHES * MICROBATCH_TOKENS
-    swarm.status(lambda status: status["tokens"] >= goal, seconds=600)
+    status = swarm.status(lambda status: status["tokens"] >= goal, seconds=600)
     own = [peer.stats()[-1] for peer in feeders]
     seconds = statistics.mean(record["last_backward"] for record in own)
     cpu = sum(map(cpu_seconds, [swarm.organiser, *swarm.peers]))
-    return seconds, sum(record["tokens"] for record in own), sent(swarm.peers, "averaging"), cpu
+    return seconds, sum(record["tokens"] for record in own), status["round"], sent(swarm.peers, "averaging"), cpu
 
 
 def measure(with_checks: bool) -> list[float]:
@@ -62,8 +63,8 @@ def measure(with_checks: bool) -> list[float]:
         # Late in a round, when the last outer step is over.
         first, last = totals_at(swarm, 1.7), totals_at(swarm, 1.7 + ROUNDS)
         assert not swarm.status()["suspects"]
-    seconds, tokens, averaging, cpu = (b - a for a, b in zip(first, last, strict=True))
-    return [tokens / seconds, averaging / ROUNDS / 1e6, cpu / ROUNDS]
+    seconds, tokens, rounds, averaging, cpu = (b - a for a, b in zip(first, last, strict=True))
+    return [tokens / seconds, averaging / rounds / 1e6, cpu / rounds]
 
 
 def main() -> int:
