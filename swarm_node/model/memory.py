@@ -132,15 +132,24 @@ class MemoryPlanner:
             waiting = 0
         device = self._resident_bytes(stages, ends_model, lean) + waiting + max(passing, self._step_bytes(stages, lean))
         host = self._host_bytes(stages, load) + self._devices * waiting_in_ram
-        if self._device_type == "cuda":
-            device = int(device * _CUDA_SLACK) + _CUDA_WORKSPACE
-        else:
-            host += int(self._devices * device * _HEAP_SLACK)
+        device, host = self._with_slack(device, host)
+        device += _CUDA_WORKSPACE if self._device_type == "cuda" else 0
 
         others = self._stages[:lo] + self._stages[hi:]
         backup = max((stage.trained for stage in others), default=0) // 2
         disk = _DISK_BYTES_AN_ELEMENT * (sum(stage.trained for stage in stages) + backup)
         return MemoryPlan(device, host, disk)
+
+    def _with_slack(self, device: int, host: int) -> tuple[int, int]:
+        """What the allocator takes on each device and in RAM, for this many live bytes."""
+        if self._device_type == "cuda":
+            return int(device * _CUDA_SLACK), host
+        return device, host + int(self._devices * device * _HEAP_SLACK)
+
+    def _against_limits(self, device: int, host: int) -> tuple[int, int]:
+        """On a CPU, the device's memory and RAM are one."""
+        together = self._devices * device + host
+        return (together, together) if self._device_type == "cpu" else (device, host)
 
     def _resident_bytes(self, stages: list[_StageNeeds], ends_model: bool, lean: bool) -> int:
         """Gradients, weights in the versions that microbatches in flight may hold, and the optimizer."""
@@ -236,10 +245,9 @@ class MemoryPlanner:
         return sorted(loads, key=lambda load: self.slowdown(lo, hi, load) * max(1, enough / load.in_flight))
 
     def needs(self, lo: int, hi: int, load: Load) -> tuple[int, int]:
-        """Bytes to set against a device's memory, and against RAM. On a CPU they are one memory."""
+        """Bytes to set against a device's memory, and against RAM."""
         plan = self.plan(lo, hi, *load)
-        together = self._devices * plan.device + plan.host
-        return (together, together) if self._device_type == "cpu" else (plan.device, plan.host)
+        return self._against_limits(plan.device, plan.host)
 
     def fastest(self, lo: int, hi: int, memory: int, ram: int) -> Load | None:
         """What a peer picks, if anything fits."""
@@ -254,11 +262,9 @@ class MemoryPlanner:
     def room_to_wait(self, lo: int, hi: int, load: Load, memory: int, ram: int) -> int:
         """For a span that ends the model: how many microbatches fit beside its load while another peer has them."""
         on_device, in_ram = self._waiting_bytes(self._stages[lo : hi - 1], False, load._replace(in_flight=1))
-        used = self.needs(lo, hi, load)
-        on_a_cpu = on_device * (1 + _HEAP_SLACK) + in_ram
-        needed = (on_a_cpu, on_a_cpu) if self._device_type == "cpu" else (on_device * _CUDA_SLACK, in_ram)
-        each = zip((memory, ram), used, needed, strict=True)
-        return max(0, min((int((have - use) // need) for have, use, need in each if need), default=0))
+        needed = self._against_limits(*self._with_slack(on_device, self._devices * in_ram))
+        each = zip((memory, ram), self.needs(lo, hi, load), needed, strict=True)
+        return max(0, min(((have - use) // need for have, use, need in each if need), default=0))
 
     def lightest(self, lo: int, hi: int) -> Load:
         """The load that needs the least of a device."""
