@@ -9,7 +9,6 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from swarm_node.model.device import release_freed_ram
 from swarm_node.replica.compute import Compute, Priority
 from swarm_node.store.files import replacing
 
@@ -51,11 +50,7 @@ class Handle:
         return self._weights.steps
 
     async def snapshot(self) -> tuple[np.ndarray, int, int]:
-        def read() -> tuple[np.ndarray, int, int]:
-            release_freed_ram()
-            return self._weights.read(), self.tokens, self.steps
-
-        return await self._compute.run(Priority.OUTER, read)
+        return await self._compute.run(Priority.OUTER, lambda: (self._weights.read(), self.tokens, self.steps))
 
     async def shift(self, change: np.ndarray) -> None:
         await self._compute.run(Priority.OUTER, lambda: self._weights.add(change))
