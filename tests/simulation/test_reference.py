@@ -77,6 +77,6 @@ def test_a_leader_whose_compute_thread_hangs_costs_minutes(play):
         hung, before = aio.now(), world.nodes["seed"].board.view.round
         await world.until(lambda: world.nodes["seed"].board.view.round >= before + 2, HOUR)
         print(f"\nTwo rounds of {usual:.0f} s took {aio.now() - hung:.0f} s")
-        assert aio.now() - hung < 2 * usual + 10 * 60
+        assert aio.now() - hung < usual + 10 * 60  # the first of the two was already ending
 
     play(scenario, stages=1)
