@@ -29,6 +29,7 @@ SETTINGS = {
     "training.microbatches_per_step": 4,
     "diloco.tokens_per_round": ROUND_MICROBATCHES * MICROBATCH_TOKENS,
 }
+SIDES = {"without the checks": False, "with them": True}
 COLUMNS = {"tokens/s": ",.1f", "a peer's averaging, MB a round": ".3f", "CPU seconds a round": ".2f"}
 
 
@@ -72,12 +73,12 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--out", type=Path, default=report.RESULTS / "checks.json")
     arguments = parser.parse_args()
-    samples: dict[str, list[list[float]]] = {"without the checks": [], "with them": []}
+    samples: dict[str, list[list[float]]] = {side: [] for side in SIDES}
     started = time.monotonic()
     for _ in range(arguments.repeats):
-        for with_checks, (side, found) in enumerate(samples.items()):
-            found.append(measure(bool(with_checks)))
-            report.progress(f"{time.monotonic() - started:5.0f} s  {side}: {found[-1]}")
+        for side, with_checks in SIDES.items():
+            samples[side].append(measure(with_checks))
+            report.progress(f"{time.monotonic() - started:5.0f} s  {side}: {samples[side][-1]}")
     pairs = zip(*samples.values(), strict=True)
     samples["difference"] = [[b / a - 1 for a, b in zip(*pair, strict=True)] for pair in pairs]
     rows = {side: list(map(report.summarise, zip(*found, strict=True))) for side, found in samples.items()}

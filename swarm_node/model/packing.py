@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from swarm_node.model.probe import _small_model
+from swarm_node.model.probe import small_model
 from swarm_node.model.skeleton import building
 
 _FIRST, _SECOND = 3, 5  # tokens of the two chats
@@ -18,7 +18,7 @@ _FIRST, _SECOND = 3, 5  # tokens of the two chats
 def keeps_chats_apart(values: dict[str, Any]) -> bool:
     """`values` is the model's config. It is tried on a small copy."""
     with building():
-        model, tokens = _small_model(values, _FIRST + _SECOND)
+        model, tokens = small_model(values, _FIRST + _SECOND)
         # Two rows that differ in their first chat only.
         tokens = tokens[:1, :-1].repeat(2, 1)
         tokens[1, :_FIRST] = (tokens[1, :_FIRST] + 1) % model.config.vocab_size

@@ -28,7 +28,7 @@ def probe_family(values: dict[str, Any], length: int) -> tuple[Anatomy, int]:
     """With the number of its residual streams. Refuses, by name, a family whose split is not the unsplit model."""
     family = values["model_type"]
     with building(), torch.enable_grad():
-        model, tokens = _small_model(values, min(length, 8))
+        model, tokens = small_model(values, min(length, 8))
         try:
             anatomy, width = _trace(model, tokens[:, :-1])
             _check_causal(model, tokens[:, :-1])
@@ -61,7 +61,7 @@ def _shrunken(values: dict[str, Any], head: int | None) -> dict[str, Any]:
     return {**values, **tokens, **{key: value for key, value in renamed.items() if values.get(key) is not None}}
 
 
-def _small_model(values: dict[str, Any], length: int) -> tuple[Model, Tensor]:
+def small_model(values: dict[str, Any], length: int) -> tuple[Model, Tensor]:
     """The first of these that runs: the model if it is small, one with narrow heads, one with its own heads."""
     whole = make_skeleton(make_config(values))
     size = whole.num_parameters()
