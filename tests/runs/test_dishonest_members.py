@@ -4,6 +4,8 @@ from functools import partial
 
 import pytest
 
+from swarm_node.node.joining import ensure_identity
+from swarm_node.store.folder import Folder
 from tests import hooks
 from tests.runs.whole_runs import MEDIUM, final_loss
 from tests.swarm import Swarm, layers
@@ -33,8 +35,17 @@ def test_a_false_slice_is_proved_to_everyone(swarm):
     swarm.contributing(*honest)
 
 
+def give_the_fifth_peer_the_lowest_id(folder):
+    """The model has three slices, which go to the lowest ids. A member that owned none could not falsify one."""
+    identities = [ensure_identity(Folder(folder / f"peer-{index}")) for index in range(5)]
+    keys = [own.path.read_bytes() for own in sorted(identities, key=lambda own: own.id, reverse=True)]
+    for own, key in zip(identities, keys, strict=True):
+        own.path.write_bytes(key)
+
+
 def train(folder, spans, fault):
-    """The loss, and who was named. With no fault there are only the four honest peers."""
+    """The loss, once the right member has been named. With no fault there are only the four honest peers."""
+    give_the_fifth_peer_the_lowest_id(folder)
     with Swarm(folder) as swarm:
         steady = {"training.optimizer": "muon", "training.in_flight": 1, "training.microbatch_size": 8}
         sizes = {"model.stages": len(set(spans)), "training.total_tokens": 768_000, "diloco.tokens_per_round": 19_200}
