@@ -247,7 +247,8 @@ class View:
                 # Not to its `speed`, which starts as a guess that can be many times too high.
                 rates = [self.beats[other].report.tokens_per_second for other in claims if other in self.beats]
                 faster = max(1, beat.report.tokens_per_second / max(statistics.median_low(rates), 1))
-                limit = int(8 * typical * faster) if others else claim
+                # A single other is no group: it may have been away for most of a round that could not close.
+                limit = int((8 if len(others) > 1 else 80) * typical * faster) if others else claim
             else:
                 limit = max(4 * typical, 2 * seen)
             if claim > limit:

@@ -129,5 +129,11 @@ def test_honest_uneven_claims_stand(claims, witnessed, span):
     assert credible(claims, witnessed, span, rates=claims) == claims
 
 
+def test_of_two_replicas_that_have_stopped_only_an_absurd_claim_is_cut():
+    long_round, stopped = {"a": 14 * ROUND, "b": ROUND}, {"a": 0, "b": 0}
+    assert credible(long_round, span=(0, 2), rates=stopped) == long_round
+    assert credible({"a": 1000 * ROUND, "b": ROUND}, span=(0, 2), rates=stopped) == {"a": ROUND, "b": ROUND}
+
+
 def test_work_whose_witnesses_have_died_is_still_committed():
     assert credible({"a": 10 * ROUND})["a"] > 0
