@@ -68,7 +68,8 @@ class Scrutiny:
         if await self._auditor.doubted(leaders_own, as_leader=False):
             raise Unavailable(f"the leader's slices of commit {commit.hash[:12]} failed their audit")
         # A second holder confirms a commit, so those with no work of their own to compare it with come after.
-        while board.view.is_unconfirmed(self._stage, commit.tip) and not board.local.is_established(self._stage):
+        while not board.is_convicted(header.leader) and board.view.holders(self._stage, commit.tip):
+            if board.local.is_established(self._stage) or not board.view.is_unconfirmed(self._stage, commit.tip):
+                return
             await board.changed.wait(timing.CHECK_SECONDS)
-        if board.is_convicted(header.leader) or not board.view.holders(self._stage, commit.tip):
-            raise Unavailable(f"commit {commit.hash[:12]} is out of the running")
+        raise Unavailable(f"commit {commit.hash[:12]} is out of the running")

@@ -19,10 +19,22 @@ def test_slow_and_departing_peers_lose_no_work(play, first):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("first", range(1000, 3000, 200))
 def test_long_runs_keep_the_promises(play, first):
     outcomes = [play(functools.partial(chaos, faults=6), seed, rounds=8) for seed in range(first, first + 200)]
     assert outcomes.count("finished") >= 160
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(2381, id="one of two replicas trains through a round that cannot close"),
+        pytest.param(2653, id="a joiner awaits a last commit that the others pass over"),
+    ],
+)
+def test_rare_long_runs_keep_the_promises(play, seed):
+    assert play(functools.partial(chaos, faults=6), seed, rounds=8) == "finished"
 
 
 def test_a_seed_replays_exactly(play):
