@@ -29,10 +29,10 @@ class RelayLoad:
         self.held_up = False
         self.crowded = False  # our way to the relay
         self.crowded_peers: set[str] = set()
+        self.least_delay = Least()
         self._delivered = 0
         self._queued_seconds = 0.0
         self._last_queued = 0.0
-        self._least_delay = Least()
         self._samples: deque[_Sample] = deque(maxlen=_SAMPLES)
 
     def deliver(self, peer: str, size: int, queued: bool, sent: float, now: float) -> None:
@@ -43,9 +43,9 @@ class RelayLoad:
 
     def sample(self, delay: float, now: float) -> None:
         """`delay` is a message's arrival by the relay's clock, less its departure by ours."""
-        self._least_delay.add(delay, now)
+        self.least_delay.add(delay, now)
         samples = self._samples
-        samples.append(_Sample(now, self._delivered, self._queued_seconds, delay - self._least_delay.value))
+        samples.append(_Sample(now, self._delivered, self._queued_seconds, delay - self.least_delay.value))
         self.crowded = statistics.fmean(one.way_there for one in list(samples)[-_CROWDED_SAMPLES:]) > _CROWDED_SECONDS
         if len(samples) == _SAMPLES:
             self.rate = (self._delivered - samples[0].delivered) / (now - samples[0].time)

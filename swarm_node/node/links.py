@@ -32,6 +32,11 @@ class Links:
         self._tasks = aio.Tasks()
         self._puncher = Puncher(network, self._tasks)
         self._relays: set[str] = set()
+        self._idle_delays: dict[str, tuple[float, float]] = {}  # by relay, with when it was measured
+
+    async def measure_while_idle(self) -> None:
+        """A queue on our uplink that is there from the first sample would pass for the way, and then be the relay's."""
+        await aio.every(map(self._measure_idle, self._network.relays))
 
     async def run(self) -> None:
         try:
@@ -67,7 +72,16 @@ class Links:
             await aio.every([asyncio.sleep(_SAMPLE_SECONDS), *map(self._measure, self._relays)])
 
     async def _measure(self, relay: str) -> None:
-        rpc, sent = self._network.rpc, aio.now()
         with contextlib.suppress(CallFailed):
-            arrived = (await rpc.call(relay, CLOCK, Message(), timing.SILENCE_SECONDS)).seconds
-            rpc.relay_loads[relay].sample(arrived - sent, aio.now())
+            delay, loads = await self._delay_to(relay), self._network.rpc.relay_loads
+            if relay not in loads and relay in self._idle_delays:
+                loads[relay].least_delay.add(*self._idle_delays[relay])
+            loads[relay].sample(delay, aio.now())
+
+    async def _measure_idle(self, relay: str) -> None:
+        with contextlib.suppress(CallFailed):
+            self._idle_delays[relay] = await self._delay_to(relay), aio.now()
+
+    async def _delay_to(self, relay: str) -> float:
+        sent = aio.now()
+        return (await self._network.rpc.call(relay, CLOCK, Message(), timing.SILENCE_SECONDS)).seconds - sent

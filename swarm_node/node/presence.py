@@ -18,6 +18,7 @@ from swarm_node.text import printable
 log = logging.getLogger(__name__)
 
 _CLOCK_WARNING_SECONDS = 120
+_IDLE_MEASURE_SECONDS = 2  # a relay that has just frozen must not hold up a join
 
 
 class Presence:
@@ -56,6 +57,7 @@ class Presence:
             if relays and self._network.needs_relays(self._reserved):
                 await self._network.use_relays(list(relays))
                 self._reserved = {peer: relays[peer] for peer in self._network.relays}
+                await aio.at_most(_IDLE_MEASURE_SECONDS, self._links.measure_while_idle())
         self.announce()
 
     async def _learn(self, helper: str) -> None:

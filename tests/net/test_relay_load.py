@@ -1,8 +1,15 @@
+import asyncio
+from collections import defaultdict
+from unittest.mock import MagicMock
+
 import pytest
 
+from swarm_node import aio
+from swarm_node.net.reachability import Clock
 from swarm_node.net.relay_load import RelayLoad
-from swarm_node.node.links import kind_of_link
+from swarm_node.node.links import Links, kind_of_link
 from swarm_node.roster.heartbeat import Heartbeat
+from tests.simulation.loop import simulate
 
 CLOCKS_APART = -12345.0
 
@@ -33,6 +40,27 @@ def test_bursts_are_no_limit_and_the_verdict_does_not_flicker():
     assert after((30, 1, 0), (60, 0.4, 0)).held_up
     idle = after((30, 1, 0), (20, 0, 0))
     assert (idle.held_up, idle.rate) == (False, 0)
+
+
+@pytest.mark.parametrize(("own_queue", "is_the_relays"), [(0.25, False), (0, True)])
+def test_an_uplink_that_is_full_from_the_first_transfer_is_not_taken_for_the_relay(own_queue, is_the_relays):
+    async def main():
+        async def tell_time(*arguments):
+            await asyncio.sleep(0.05 + queue)
+            return Clock(seconds=aio.now() - CLOCKS_APART)
+
+        network, queue = MagicMock(relays={"relay": []}), 0
+        network.rpc.call, network.rpc.relay_loads = tell_time, defaultdict(RelayLoad)
+        links = Links(network, MagicMock())
+        await links.measure_while_idle()
+        queue = own_queue
+        for _ in range(15):
+            await links._measure("relay")
+            await asyncio.sleep(2)
+            network.rpc.relay_loads["relay"].deliver("peer", 500_000, True, aio.now() - 2, aio.now())
+        return network.rpc.relay_loads["relay"].held_up
+
+    assert simulate(main()) == is_the_relays
 
 
 def test_a_link_is_named_after_most_of_the_peers_behind_nat_unless_work_goes_through_a_relay():
