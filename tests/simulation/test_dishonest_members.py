@@ -16,6 +16,7 @@ EARN_NOTHING = ["send_noise", "send_no_work"]
 NAMED = ["invent_a_history", "leave_others_out", "never_lead", "lead_for_ever", "withhold_commits"]
 NAMED += ["never_finish_a_slice", "claim_to_be_a_seed"]
 FAULTS = [*SHUT_OUT, *EARN_NOTHING, *NAMED]
+MORE_SEEDS = pytest.param(range(1, 20), marks=[pytest.mark.slow, pytest.mark.timeout(900)])
 
 
 def descend_towards_the_target(world):
@@ -87,7 +88,7 @@ def play_five(play, monkeypatch):
     return play_seed
 
 
-@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 20), marks=pytest.mark.slow)], ids=["one", "more"])
+@pytest.mark.parametrize("seeds", [range(1), MORE_SEEDS], ids=["one", "more"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_run_finishes_unspoilt_and_names_the_member(play_five, fault, seeds):
     for seed in seeds:
