@@ -55,7 +55,6 @@ def settle(swarm: Swarm) -> int:
 def measure(count: int) -> dict[str, float]:
     settings = {"model.config": MODEL, "model.stages": 1, "training.min_peers": count, "data.validation_fraction": 0}
     settings |= {"training.microbatches_per_step": 1, "diloco.tokens_per_round": 32 * 3 * count}
-    settings["training.optimizer"] = "adamw"  # the same traffic; Muon's steps alone would fill the cores
     with tempfile.TemporaryDirectory(prefix="bench-") as folder, Swarm(Path(folder)) as swarm:
         swarm.seed(settings)
         peers = [swarm.peer(hook=partial(hooks.pace, count / 8)) for _ in range(count)]
