@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import math
 import threading
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import Any, TypeVar
@@ -20,10 +21,28 @@ class Signal:
 
     def __init__(self) -> None:
         self._waiting: dict[asyncio.Future[None], None] = {}
+        self._last_paced = -math.inf
+        self._delayed: asyncio.TimerHandle | None = None
 
     def notify(self) -> None:
+        if self._delayed:
+            self._delayed.cancel()
+            self._delayed = None
         for future in self._waiting:
             _resolve(future)
+
+    def notify_paced(self, seconds: float) -> None:
+        """At once, unless the last such wake-up was less than `seconds` ago. One wake-up then serves all since."""
+        if self._delayed or all(future.done() for future in self._waiting):
+            return
+        if (delay := self._last_paced + seconds - now()) > 0:
+            self._delayed = asyncio.get_running_loop().call_later(delay, self._end_delay)
+        else:
+            self._end_delay()
+
+    def _end_delay(self) -> None:
+        self._last_paced = now()
+        self.notify()
 
     async def wait(self, seconds: float) -> None:
         loop = asyncio.get_running_loop()

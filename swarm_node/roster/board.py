@@ -8,8 +8,10 @@ from swarm_node.roster.heartbeat import Fault, Heartbeat
 from swarm_node.roster.local import LocalState
 from swarm_node.roster.standing import LEADING_FAULTS
 from swarm_node.roster.view import View
+from swarm_node.timing import CHECK_SECONDS
 
 _COMPLAINT_ROUNDS = 32
+_PAUSE_FOR_EACH_MEMBER = 0.01  # between two looks at new heartbeats, since each look goes over every member
 
 
 class Board:
@@ -62,7 +64,8 @@ class Board:
         if known is None or known.boot != beat.boot or known.sequence < beat.sequence:
             self._beats[peer] = beat
             self.local.hear_of_round(beat.round)
-            self._touch()
+            self._view = None
+            self.changed.notify_paced(min(CHECK_SECONDS, len(self._beats) * _PAUSE_FOR_EACH_MEMBER))
 
     def lose(self, peer: str) -> None:
         if self._beats.pop(peer, None):
