@@ -15,6 +15,8 @@ from swarm_node.net.wire import Message
 _GREETING = b"/multistream/1.0.0"
 _PAST_THE_DEFAULT_LIMIT = 512 * 1024
 _SENDERS = 4
+_CONNECT_SECONDS = 1.5  # every peer behind NAT waits this long to join
+_GREETING_SECONDS = 10  # a busy machine accepts at once and greets late, and a wrong verdict lasts until it restarts
 
 
 class DialBack(Message):
@@ -43,8 +45,9 @@ async def dial_back(caller: Caller, request: DialBack) -> DialBackResult:
     host, address = host_of(caller.address), None
     if host is not None and request.port and not is_relayed(caller.address):
         with contextlib.suppress(OSError, EOFError):
-            async with asyncio.timeout(1.5):
+            async with asyncio.timeout(_CONNECT_SECONDS) as deadline:
                 reader, writer = await asyncio.open_connection(str(host), request.port)
+                deadline.reschedule(aio.now() + _GREETING_SECONDS)
                 with contextlib.closing(writer):
                     if _GREETING in await reader.readexactly(len(_GREETING) + 1):
                         address = f"/ip{host.version}/{host}/tcp/{request.port}"
