@@ -165,7 +165,7 @@ class Limits:
         """For a whole outer step, however much progress its leader reports."""
         return self.leader_silence(group) + 2 * self.outer_step + 2 * self.laggards(self.outer_step, is_last_round)
 
-    def thin_links(self, peers: Collection[str], as_owners: bool) -> set[str]:
+    def thin_links(self, peers: Collection[str], as_owners: bool, margin: int) -> set[str]:
         """Those of a stage's peers whose upload would hold its outer step up. It is never more than half of them."""
         known = {peer: self._peers[peer] for peer in peers if peer in self._peers}
         seconds = {
@@ -173,7 +173,7 @@ class Limits:
             for peer, own in known.items()
         }
         slowness = _OWNER_SLOWNESS if as_owners else _CONTRIBUTOR_SLOWNESS
-        allowed = max(self._harmless, slowness * statistics.median_low(seconds.values() or [0]))
+        allowed = margin * max(self._harmless, slowness * statistics.median_low(seconds.values() or [0]))
         return {peer for peer in known if known[peer].uplink and seconds[peer] > allowed}
 
     @cached_property

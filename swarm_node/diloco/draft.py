@@ -31,6 +31,7 @@ class Draft:
     owners: Sequence[str]  # by slice
     refused: Mapping[str, Part] = field(default_factory=dict)  # spent without being merged
     flagged: frozenset[str] = field(default_factory=frozenset)
+    moved: int = field(default=0, compare=False)  # slices, so that those who stand in take turns
 
     @property
     def holders(self) -> set[str]:
@@ -51,9 +52,10 @@ class Draft:
     def without(self, holders: Collection[str] = (), owners: Collection[str] = ()) -> "Draft":
         """The slices keep their ranges, so the other owners keep what they have downloaded."""
         left = sorted(set(self.owners) - set(owners)) or [self.leader]
-        stand_ins = itertools.cycle(left)
+        stand_ins = itertools.islice(itertools.cycle(left), self.moved, None)
         return replace(
             self,
+            moved=self.moved + sum(owner in owners for owner in self.owners),
             parts={author: part for author, part in self.parts.items() if part.holder not in holders},
             owners=[next(stand_ins) if owner in owners else owner for owner in self.owners],
         )

@@ -56,6 +56,7 @@ class Leader:
         self._stage = parent.header.stage
         self._sums = context.sums(self._stage, parent.tip.anchor.amendment)
         self._advances = 0
+        self._thinness = 1
         self._fetched_before = context.transfer.bytes_fetched
 
     @property
@@ -93,13 +94,18 @@ class Leader:
         return len(draft.parts) + len(draft.refused) < 2 and len(missing) > 1
 
     async def _watch(self, draft: Draft) -> None:
-        """Ends an attempt that has become pointless, or that a thin link, only now measured, would hold up."""
+        """Ends an attempt that has become pointless, or that a thin link, only now measured, would hold up.
+
+        Rates wander, so in a large group some link always looks thin, and moving its slice makes everyone upload
+        again. So each further change of plan takes a link twice as thin.
+        """
         while not self._is_overtaken():
             await asyncio.sleep(timing.POLL_SECONDS)
             view = self._board.view
-            holders = set() if view.closing else view.thin_links(self._stage)
-            lighter = draft.without(holders, view.thin_links(self._stage, as_owners=True))
+            thin = view.thin_links(self._stage, margin=self._thinness)
+            lighter = draft.without(holders=() if view.closing else thin, owners=thin)
             if lighter != draft and lighter.parts:
+                self._thinness *= 2
                 raise _Setback(lighter)
 
     async def _collect_offers(self) -> dict[str, list[Delta]]:

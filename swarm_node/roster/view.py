@@ -36,7 +36,7 @@ class View:
         self._unfetchable = unfetchable
         self._convicted = convicted or {}
         self._organiser = organiser
-        self._thin_links: dict[tuple[int, bool], set[str]] = {}
+        self._thin_links: dict[tuple[int, bool, int], set[str]] = {}
 
     @cached_property
     def seeds(self) -> set[str]:
@@ -159,12 +159,12 @@ class View:
     def routes(self) -> Routes:
         return plan_routes(self.costs, self.volunteers)
 
-    def thin_links(self, stage: int, as_owners: bool = False) -> set[str]:
-        """The stage's hosts whose uplinks would hold its outer step up."""
-        if (stage, as_owners) not in self._thin_links:
+    def thin_links(self, stage: int, as_owners: bool = False, margin: int = 1) -> set[str]:
+        """The stage's hosts whose uplinks would hold its outer step up, even if they were `margin` times as fast."""
+        if (key := (stage, as_owners, margin)) not in self._thin_links:
             hosts = [peer for peer, holding in self.working(stage).items() if holding.training]
-            self._thin_links[stage, as_owners] = self.limits.thin_links(hosts, as_owners)
-        return self._thin_links[stage, as_owners]
+            self._thin_links[key] = self.limits.thin_links(hosts, as_owners, margin)
+        return self._thin_links[key]
 
     def servers(self, stage: int, anchor: Anchor) -> list[str]:
         """Those who would take a microbatch that set out from this first-stage commit."""

@@ -38,6 +38,13 @@ def test_complaints_flag_nobody_and_each_leads_to_a_smaller_attempt(seed):
     assert len(after.holders) + len(set(after.owners)) < 2 * len(peers)
 
 
+def test_owners_that_fail_one_after_another_do_not_heap_their_slices_on_one_peer():
+    draft = draft_of("abcdefghijkl")
+    for owner in "lkji":
+        draft = draft.without(owners=[owner])
+    assert max(map(draft.owners.count, draft.owners)) == 2
+
+
 def test_uplinks_that_are_alike_get_one_slice_each():
     assert share_out({"a": 10, "b": 11, "unmeasured": 0}, 100) == ["a", "b", "unmeasured"]
 

@@ -49,6 +49,28 @@ def test_a_node_that_was_away_replays_steps_of_several_sizes_to_the_same_bytes(p
     play(scenario, 0, spans=[(0, 1)] * 6, has_seed=True, rounds=4, round_tokens=180, codec="uint8")
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_uplink_readings_that_wander_do_not_keep_changing_an_outer_step(play, seed):
+    def wander(node):
+        measure = node.board.local.set_uplink
+        node.board.local.set_uplink = lambda rate: measure(rate * node.world.random.lognormvariate(0, 0.5))
+
+    async def scenario(world):
+        nodes, world.initial_weights = world.nodes.values(), lambda stage: np.ones(2304)
+        await world.until(lambda: all(node.syncs[0].serving for node in nodes), 60)
+        for node in nodes:
+            node.link.up = 200
+            node.board.local.set_uplink(node.link.up)
+        await world.until(lambda: any(node.syncs[0].reducer.works_on(node.syncs[0].held) for node in nodes), 60)
+        for node in nodes:
+            wander(node)
+        await world.until(lambda: any(commit.header.slices for commit in world.commits.values()), 600)
+        header = next(commit.header for commit in world.commits.values() if commit.header.slices)
+        assert len(header.contributions) >= 7 and len({made.owner for made in header.slices}) >= 7
+
+    play(scenario, seed, spans=[(0, 1)] * 9, has_seed=False, rounds=20, round_tokens=480, codec="fp32", size=2304)
+
+
 @pytest.mark.slow
 def test_rounds_that_are_not_set_grow_until_averaging_takes_its_share(memory_folder, monkeypatch, caplog):
     caplog.set_level(logging.ERROR)
