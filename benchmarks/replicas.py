@@ -16,13 +16,19 @@ from swarm_node.errors import UserError
 from swarm_node.model.load import load_stage
 from swarm_node.timing import AVERAGING_SHARE
 
-ROUNDS, STEPS_A_ROUND, STEP_TOKENS = 40, 15, 128
+ROUNDS, STEPS_A_ROUND = 40, 15
 SETTINGS = (
     "model.config={hidden_size: 32, intermediate_size: 96, num_hidden_layers: 2, num_attention_heads: 2}",
     "model.stages=1",
     "data.sequence_length=64",
     "training.microbatch_size=2",
     "training.microbatches_per_step=1",
+)
+WIDE = (  # as in the `swarm-8` variant of `benchmarks.loss`
+    "model.config={hidden_size: 64, intermediate_size: 176, num_hidden_layers: 4, num_attention_heads: 2}",
+    "training.microbatch_size=6",
+    "training.lr=3e-3",
+    "data.validation_fraction=0.1",
 )
 FIXED = ("diloco.outer_lr=0.8", "diloco.outer_momentum=0.5")
 
@@ -48,10 +54,13 @@ def _cases(count: int) -> dict[str, Case]:
 CASES = _cases(8) | _cases(16)
 CASES["uneven-8"] = Case("8 replicas up to 8 times apart, the defaults", (4, 6, 8, 11, 15, 19, 25, 32), "one-8")
 CASES["late-8"] = replace(CASES["default-8"], label="8 replicas whose outer steps take a whole round", lag=1)
+CASES["one-wide"] = Case("width 64, one process, the batch of 8", (25,) * 8, None, WIDE)
+CASES["default-wide"] = Case("width 64, 8 replicas, the defaults", (25,) * 8, "one-wide", WIDE, lag=0.1)
 
 
 def validation_loss(case: Case, settings: list[str]) -> float:
-    length = f"training.total_tokens={ROUNDS * sum(case.steps) * STEP_TOKENS}"
+    step_tokens = load_config(None, [*SETTINGS, *case.settings]).microbatch_tokens
+    length = f"training.total_tokens={ROUNDS * sum(case.steps) * step_tokens}"
     config = load_config(None, [*SETTINGS, length, *case.settings, *settings])
     with tempfile.TemporaryDirectory(prefix="bench-") as name:
         folder = Path(name)
@@ -93,7 +102,8 @@ def main() -> None:
     data = [f"data.files={json.dumps([str(arguments.data.resolve())])}"] if arguments.data else []
     notes = [
         f"One process drives all replicas. A Llama of 2 blocks of width 32, Muon, {ROUNDS} rounds of {STEPS_A_ROUND} "
-        f"steps of {STEP_TOKENS} tokens a replica. An outer step lasts {AVERAGING_SHARE:.0%} of a round. "
+        f"steps of 128 tokens a replica. An outer step lasts {AVERAGING_SHARE:.0%} of a round. The wide cases have "
+        "4 blocks of width 64, rounds of 25 steps of 384 tokens, and outer steps of 10% of a round. "
         "Medians over seeds, with the range; differences are seed by seed."
     ]
     losses: dict[str, dict[str, float]] = {}
