@@ -16,10 +16,10 @@ from swarm_node.diloco.arithmetic import BadSlice
 from swarm_node.diloco.audit import Auditor
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.draft import Draft, after_failures, first_draft
-from swarm_node.diloco.messages import OFFER, REDUCE, Deltas, OfferRequest, Part, Plan, Reduced
+from swarm_node.diloco.messages import OFFER, REDUCE, REMIND, Deltas, OfferRequest, Part, Plan, Reduced
 from swarm_node.diloco.reducer import Reducer
 from swarm_node.errors import BadData
-from swarm_node.net.rpc import CallFailed
+from swarm_node.net.rpc import CallFailed, Refused
 from swarm_node.store.commit import Anchor, Commit, Slice
 from swarm_node.store.deltas import Delta
 from swarm_node.store.scratch import Scratch
@@ -212,12 +212,7 @@ class Leader:
         progress, advanced = -1, aio.now()
         while aio.now() - advanced < self._board.view.limits.progress:
             try:
-                if owner == self._me:
-                    reply = await self._reducer.reduce(self._me, plan)
-                else:
-                    reply = await self._context.transfer.retrying(
-                        owner, lambda: self._context.calls.call(owner, REDUCE, plan, timing.STALL_SECONDS)
-                    )
+                reply = await self._poll(owner, plan, has_answered=progress >= 0)
             except CallFailed as error:
                 log.debug("stage %d: no slice: %s", self._stage, error)
                 return None
@@ -230,6 +225,15 @@ class Leader:
                 progress, advanced = reply.progress, aio.now()
                 self._advances += 1
         return None
+
+    async def _poll(self, owner: str, plan: Plan, has_answered: bool) -> Reduced:
+        if owner == self._me:
+            return await self._reducer.reduce(self._me, plan)
+        call, retrying = self._context.calls.call, self._context.transfer.retrying
+        if has_answered:
+            with contextlib.suppress(Refused):  # it may have restarted
+                return await retrying(owner, lambda: call(owner, REMIND, plan.reminder, timing.STALL_SECONDS))
+        return await retrying(owner, lambda: call(owner, REDUCE, plan, timing.STALL_SECONDS))
 
     async def _judge(self, draft: Draft, index: int, author: str) -> Draft:
         """An owner says that a part is not finite. We believe only what we read ourselves."""

@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from swarm_node.blobs import Blob, Digest
+from swarm_node.blobs import Blob, Digest, sha256
 from swarm_node.config.schema import DeltaCodec
 from swarm_node.net.rpc import Method
-from swarm_node.net.wire import Count, Message, PeerId, Record
+from swarm_node.net.wire import Count, Message, PeerId, Record, pack
 from swarm_node.store.commit import MAX_DELTAS, Scale, Signature, Slice
 from swarm_node.store.deltas import Delta
 
@@ -58,6 +58,18 @@ class Plan(Message):
     index: Count
     count: int = Field(ge=1, le=MAX_GROUP)
 
+    @property
+    def reminder(self) -> "Reminder":
+        return Reminder(stage=self.stage, index=self.index, plan=sha256(pack(self)).hex())
+
+
+class Reminder(Message):
+    """Asks again for the slice of a plan that the owner has. A plan grows with the group, and so do the owners."""
+
+    stage: Count
+    index: Count
+    plan: Digest
+
 
 class Reduced(Message):
     """The slice, or why there is none. With neither, the work goes on and the caller asks again."""
@@ -106,6 +118,7 @@ class Charge(Message):
 
 OFFER = Method("offer", OfferRequest, Deltas, "averaging")
 REDUCE = Method("reduce", Plan, Reduced, "averaging")
+REMIND = Method("remind", Reminder, Reduced, "averaging")
 DEPOSIT = Method("deposit", Deltas, Receipt, "averaging")
 HISTORY = Method("history", HistoryRequest, History, "averaging", bulk=True)
 PROOF = Method("proof", Charge, Message, "averaging", rate=2, bulk=True)

@@ -15,7 +15,7 @@ from swarm_node.config.schema import DeltaCodec
 from swarm_node.diloco import statements
 from swarm_node.diloco.arithmetic import BadContribution, Leftover, Reader
 from swarm_node.diloco.context import Context
-from swarm_node.diloco.messages import Plan, Reduced
+from swarm_node.diloco.messages import Plan, Reduced, Reminder
 from swarm_node.net.rpc import CallFailed, Refused
 from swarm_node.store.commit import Commit, Slice
 from swarm_node.store.deltas import piece_bytes
@@ -84,6 +84,12 @@ class Reducer:
         if (job.task.exception() or not job.task.result().blob) and self._jobs.get(key) is job:
             del self._jobs[key]  # so that asking again tries again
         return job.task.result()
+
+    async def remind(self, leader: str, reminder: Reminder) -> Reduced:
+        job = self._jobs.get((leader, reminder.index))
+        if job is None or job.plan.reminder != reminder:
+            raise Refused("it does not have that plan")
+        return await self.reduce(leader, job.plan)
 
     def _is_receiving(self) -> bool:
         times, since = self._context.calls.bulk_times.received, aio.now() - timing.STALL_SECONDS

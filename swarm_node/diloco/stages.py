@@ -8,6 +8,7 @@ from swarm_node.diloco.messages import (
     HISTORY,
     OFFER,
     REDUCE,
+    REMIND,
     Deltas,
     History,
     HistoryRequest,
@@ -15,6 +16,7 @@ from swarm_node.diloco.messages import (
     Plan,
     Receipt,
     Reduced,
+    Reminder,
 )
 from swarm_node.diloco.proofs import Proofs
 from swarm_node.diloco.sync import StageSync
@@ -30,6 +32,7 @@ class StageSyncs(list[StageSync]):
         self.one_copy = context.one_copy
         context.calls.serve(OFFER, self._on_offer)
         context.calls.serve(REDUCE, self._on_reduce)
+        context.calls.serve(REMIND, self._on_remind)
         context.calls.serve(DEPOSIT, self._on_deposit)
         context.calls.serve(HISTORY, self._on_history)
 
@@ -61,6 +64,9 @@ class StageSyncs(list[StageSync]):
         if self._of(plan.stage).held is None:
             raise Refused("it does not hold that stage")
         return await self[plan.stage].reducer.reduce(caller.peer, plan)
+
+    async def _on_remind(self, caller: Caller, reminder: Reminder) -> Reduced:
+        return await self._of(reminder.stage).reducer.remind(caller.peer, reminder)
 
     async def _on_deposit(self, caller: Caller, request: Deltas) -> Receipt:
         if not request.deltas:

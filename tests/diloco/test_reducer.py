@@ -1,4 +1,4 @@
-"""What quantisation takes from a slice's mean belongs to its pieces and to its era."""
+"""A slice owner's memory: of its plans, and of what quantisation took from its means."""
 
 import numpy as np
 import pytest
@@ -9,10 +9,11 @@ from swarm_node.diloco.context import Context
 from swarm_node.diloco.messages import Part, Plan
 from swarm_node.diloco.reducer import Reducer
 from swarm_node.net.access import Orders
+from swarm_node.net.wire import pack, unpack
 from swarm_node.roster.board import Board
 from swarm_node.store.commits import CommitStore
 from swarm_node.store.state import PIECE
-from tests.simulation.toys import ToyNotary, toy_run
+from tests.simulation.toys import ToyNotary, part, toy_run
 
 PIECES = 4
 
@@ -23,7 +24,7 @@ def decoded(store, blob):
 
 
 @pytest.mark.parametrize(("era", "count"), [(0, 1), (0, 2), (0, 4), (1, 1)])
-async def test_it_outlives_a_change_of_range_and_not_a_rollback(tmp_path, era, count):
+async def test_the_leftover_outlives_a_change_of_range_and_not_a_rollback(tmp_path, era, count):
     store, rng = CommitStore(tmp_path, 1), np.random.default_rng(0)
     board = Board(toy_run(1, PIECES * PIECE, codec="uint4"), "me", "", False, Orders(format=1, run=""))
     reducer = Reducer(Context(board, None, store, None, None, ToyNotary("me")), 0)
@@ -51,3 +52,10 @@ async def test_it_outlives_a_change_of_range_and_not_a_rollback(tmp_path, era, c
     slices = [await mean(offers, 1, [first.digest], era, index, count) for index in range(count)]
     paid = -error(offers, slices) @ leftover / (leftover @ leftover)
     assert paid == pytest.approx(1 - era, abs=0.02)
+
+
+def test_a_reminder_names_one_plan_on_both_sides_of_the_wire():
+    parts = {"b": part(10, counted=1.0, late=False), "a": part(7, counted=0.3, rounds=2, codecs={"0" * 64: "uint4"})}
+    plan = Plan(stage=1, era=0, height=3, last_slices=["a" * 64], parts=parts, index=1, count=2)
+    assert unpack(Plan, pack(plan)).reminder == plan.reminder
+    assert plan.model_copy(update={"parts": {"b": parts["b"]}}).reminder != plan.reminder

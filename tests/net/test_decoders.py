@@ -61,6 +61,7 @@ RECORDS = [
     messages.OfferRequest(stage=0, parent="0" * 64, merged=1, closing=False),
     messages.Deltas(deltas=[DELTA]),
     messages.Plan(stage=0, era=0, height=1, last_slices=[DIGEST], parts={"p": PART}, index=0, count=1),
+    messages.Reminder(stage=0, index=0, plan=DIGEST),
     messages.Charge(accused="p"),
     messages.Receipt(held=True),
     messages.Reduced(blob=BLOB, flagged=["p"]),

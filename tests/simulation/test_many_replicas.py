@@ -2,6 +2,7 @@
 
 import logging
 import statistics
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -69,6 +70,37 @@ def test_uplink_readings_that_wander_do_not_keep_changing_an_outer_step(play, se
         assert len(header.contributions) >= 7 and len({made.owner for made in header.slices}) >= 7
 
     play(scenario, seed, spans=[(0, 1)] * 9, has_seed=False, rounds=20, round_tokens=480, codec="fp32", size=2304)
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_leader_sends_a_plan_again_only_to_an_owner_that_has_forgotten_it(play, forgets):
+    calls = Counter()
+
+    def record(node):
+        call = node.call
+
+        def counted(peer, method, request, *limits):
+            calls[method.name, peer] += getattr(request, "height", 0) == 0  # the next step may start at once
+            return call(peer, method, request, *limits)
+
+        node.call = counted
+
+    async def scenario(world):
+        world.initial_weights = lambda stage: np.ones(1024)
+        for node in world.nodes.values():
+            node.link.up = 100
+            node.board.local.set_uplink(node.link.up)
+            record(node)
+        await world.until(lambda: any(name == "remind" for name, _ in calls), 120)
+        owner = next(peer for name, peer in calls if name == "remind")
+        if forgets:
+            world.nodes[owner].syncs[0].reducer._jobs.clear()
+        await world.until(lambda: any(commit.header.slices for commit in world.commits.values()), 120)
+        header = next(commit.header for commit in world.commits.values() if commit.header.slices)
+        assert {made.owner for made in header.slices} == world.nodes.keys()
+        assert calls["remind", owner] > 2 and calls["reduce", owner] == 1 + forgets
+
+    play(scenario, 0, spans=[(0, 1)] * 4, has_seed=False, rounds=20, round_tokens=400, codec="fp32", size=1024)
 
 
 @pytest.mark.slow
