@@ -44,6 +44,7 @@ class _NotAsSigned(Exception):
 @dataclass
 class _Job:
     plan: Plan
+    reminder: Reminder  # kept, or each small call would have us hash the whole plan
     task: "asyncio.Task[Reduced]"
 
 
@@ -73,7 +74,7 @@ class Reducer:
             self._confirm(plan.era, plan.last_slices)
             if job:
                 job.task.cancel()
-            job = self._jobs[key] = _Job(plan, asyncio.create_task(self._make_slice(plan)))
+            job = self._jobs[key] = _Job(plan, plan.reminder, asyncio.create_task(self._make_slice(plan)))
             self._drop_unneeded_ranges()
         await asyncio.wait([job.task], timeout=timing.POLL_SECONDS)
         if not job.task.done():
@@ -87,7 +88,7 @@ class Reducer:
 
     async def remind(self, leader: str, reminder: Reminder) -> Reduced:
         job = self._jobs.get((leader, reminder.index))
-        if job is None or job.plan.reminder != reminder:
+        if job is None or job.reminder != reminder:
             raise Refused("it does not have that plan")
         return await self.reduce(leader, job.plan)
 
