@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from swarm_node import aio
 from swarm_node.pipeline.messages import Microbatch, Outcome
 from swarm_node.pipeline.payloads import Payloads
 from swarm_node.pipeline.probes import Answer, Probes
 from swarm_node.pipeline.router import Router
+from swarm_node.pipeline.strays import Strays
 from swarm_node.roster.board import Board
 from swarm_node.store.commit import Anchor
 from swarm_node.text import short
@@ -23,6 +24,7 @@ Call = Callable[[str, Microbatch], Awaitable[Outcome | None]]
 class Prober:
     def __init__(self, board: Board, router: Router, payloads: Payloads, call: Call) -> None:
         self.probes = Probes(len(board.run.model.stages) - 1)
+        self._strays = Strays()
         self._board = board
         self._router = router
         self._payloads = payloads
@@ -35,23 +37,48 @@ class Prober:
         return [peer for peer in servers if complaints.get(peer) != "bad-microbatches"] or servers
 
     def consider(self, peer: str, request: Microbatch, reply: Outcome) -> None:
-        is_due = request.train and self.probes.is_due(peer, reply.loss)
+        is_due = request.train and (
+            self.probes.is_due(peer, reply.loss)
+            or (self._strays.is_due(peer, self._board.view.round) and self._is_level(request))
+        )
         if is_due and (self._probing is None or self._probing.done()) and not self._board.view.closing:
             others = [other for other in self.servers(request.stage, request.anchor) if other != peer]
             if len(others) > 1:
                 self._probing = asyncio.create_task(self._probe(request, peer, reply, others))
 
+    def _is_level(self, request: Microbatch) -> bool:
+        """Whether every replica that it may meet is on this round's commit. One that lags a commit strays too."""
+        view = self._board.view
+        tips = (
+            (held.tip, view.best[stage])
+            for stage in view.stages[request.stage :]
+            for held in view.replicas(stage).values()
+        )
+        return all(tip == best and tip.anchor == request.anchor for tip, best in tips)
+
     async def _probe(self, request: Microbatch, first: str, reply: Outcome, others: list[str]) -> None:
-        answers = {first: await self._decoded(reply)}
-        while len(answers) == 1 or (len(answers) == 2 and not self.probes.agree(*answers.values())):
+        was_level, answers = self._is_level(request), {first: await self._decoded(reply)}
+        while len(answers) == 1 or (len(answers) == 2 and self._wants_a_third(answers, was_level)):
             peer = await self._with_room([other for other in others if other not in answers])
             if not (peer and (copy := await self._call(peer, request)) and copy.status == "done"):
                 return
             answers[peer] = await self._decoded(copy)
-        odd = self.probes.odd_one(answers) if len(answers) == 3 else None
-        if self.probes.record(answers, odd, len(self._board.run.model.stages) - request.stage) and odd:
-            log.warning("The answers of %s disagree with two other replicas', so we go around it.", short(odd))
-            self._board.complain(odd, "bad-microbatches")
+        view, odd = self._board.view, self.probes.odd_one(answers) if len(answers) == 3 else None
+        stages_behind = len(view.stages) - request.stage
+        culprit = odd if self.probes.record(answers, odd, stages_behind) else None
+        # Not `held.steps`: work that is sealed and has missed a round is still in a replica's weights.
+        step_tokens = view.run.config.microbatch_tokens * view.run.config.training.microbatches_per_step
+        steps = {peer: held.tokens // step_tokens for peer, held in view.replicas(request.stage).items()}
+        if was_level and self._is_level(request) and answers.keys() <= steps.keys():
+            culprit = self._strays.record(answers, steps, view.round, stages_behind) or culprit
+        if culprit:
+            log.warning("The answers of %s disagree with two other replicas', so we go around it.", short(culprit))
+            self._board.complain(culprit, "bad-microbatches")
+
+    def _wants_a_third(self, answers: Mapping[str, Answer], is_level: bool) -> bool:
+        if not self.probes.agree(*answers.values()):
+            return True
+        return is_level and self._strays.wants_a_third(answers, self._board.view.round)
 
     async def _with_room(self, peers: list[str]) -> str | None:
         for _ in range(_TRIES_FOR_ROOM):

@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     gradient: np.ndarray
 
 
-def _compare(a: Answer, b: Answer) -> tuple[float, float]:
+def compare(a: Answer, b: Answer) -> tuple[float, float]:
     """The cosine of their gradients, and the longer over the shorter."""
     aa, ab, bb = (np.einsum("i,i->", x.gradient, y.gradient, dtype=np.float64) for x, y in ((a, a), (a, b), (b, b)))
     return (ab / math.sqrt(aa * bb), math.sqrt(max(aa, bb) / min(aa, bb))) if aa and bb else (0, math.inf)
@@ -59,7 +59,7 @@ class Probes:
         return _LOSS_MARGIN * loss + max(0, self._losses[0][1] - self._losses[-1][1])
 
     def agree(self, a: Answer, b: Answer) -> bool:
-        cosine, ratio = _compare(a, b)
+        cosine, ratio = compare(a, b)
         is_alike = cosine >= _AGREEING_COSINE and ratio <= _LENGTH_MARGIN
         return is_alike and abs(a.loss - b.loss) <= self._loss_margin(min(a.loss, b.loss))
 
@@ -70,9 +70,9 @@ class Probes:
             if not self.agree(a, b):
                 continue
             worst = max(a.loss, b.loss)
-            cosines, ratios = zip(_compare(answer, a), _compare(answer, b), strict=True)
+            cosines, ratios = zip(compare(answer, a), compare(answer, b), strict=True)
             is_worse = answer.loss > worst + max(self._loss_margin(worst), 4 * abs(a.loss - b.loss))
-            if is_worse or max(cosines) < _compare(a, b)[0] / 4 or min(ratios) > _LENGTH_MARGIN:
+            if is_worse or max(cosines) < compare(a, b)[0] / 4 or min(ratios) > _LENGTH_MARGIN:
                 return peer
         return None
 
