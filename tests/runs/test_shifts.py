@@ -49,9 +49,10 @@ def test_a_peer_keeps_its_hours_loses_no_work_and_exits_with_the_run(swarm, gues
     peer.travel("2027-01-06 07:00")
     rests(swarm, peer, "22:00", times=2)
     assert "All your work is in the swarm's hands" in peer.log
+    swarm.status(lambda status: not status["peers"], "absence")
 
     peer.travel("2027-01-06 22:00")
-    swarm.status(lambda status: status["state"] == "training", "return")
+    swarm.status(lambda status: status["state"] == "training" and status["peers"], "return")
     swarm.rounds(1)
     swarm.finish()
     assert "The run is finished" in peer.log.splitlines()[-1]

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from swarm_node.model.skeleton import make_config
 from swarm_node.node.joining import stored_charter
 from swarm_node.store.folder import Folder
+from swarm_node.store.state import pieces
 from tests import hooks
 from tests.swarm import accepted, layers
 
@@ -41,6 +42,20 @@ def test_three_stages_give_the_loss_and_gradients_of_the_unsplit_model(swarm, tm
         torch.testing.assert_close(recorded[name][1], parameter.grad, rtol=1e-5, atol=1e-7, msg=name)
 
 
+def mean_delta(header, probes):
+    """On a busy machine one replica can get so far ahead that a slice's owner clips its delta."""
+    moved, weights = [], []
+    for author, part in header.contributions.items():
+        delta = sum(np.load(probes / f"{digest}.npy") for digest in (*part.earlier, part.offer))
+        parts, count = pieces(len(delta)), len(header.slices)
+        for index, made in enumerate(header.slices):
+            for piece in parts[len(parts) * index // count : len(parts) * (index + 1) // count]:
+                delta[piece] *= made.scales.get(author, 1)
+        moved.append(delta)
+        weights.append(part.tokens)
+    return np.average(moved, 0, weights)
+
+
 def test_one_and_three_replicas_take_diloco_steps_and_agree_after_each(swarm, tmp_path):
     (probes := tmp_path / "probes").mkdir()
     outer = {"diloco.outer_lr": 0.8, "diloco.outer_momentum": 0.5, "diloco.aggregate": "mean"}
@@ -60,10 +75,8 @@ def test_one_and_three_replicas_take_diloco_steps_and_agree_after_each(swarm, tm
     nesterov.state[weights]["momentum_buffer"] = state.get("momentum", torch.zeros_like(weights))
     assert len(steps) - start > 3
     for commit in steps[start + 1 :]:
-        parts = commit.header.contributions.values()
-        if parts:
-            moved = [sum(np.load(probes / f"{delta}.npy") for delta in (*part.earlier, part.offer)) for part in parts]
-            weights.grad = torch.from_numpy(np.average(moved, 0, [part.tokens for part in parts])).float()
+        if commit.header.contributions:
+            weights.grad = torch.from_numpy(mean_delta(commit.header, probes)).float()
             nesterov.step()
         committed = load_file(store.blobs.path(commit.header.state))["weights"]
         torch.testing.assert_close(committed, weights.detach(), rtol=0, atol=5e-6)
