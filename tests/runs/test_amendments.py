@@ -60,7 +60,9 @@ def test_a_run_diverges_is_rolled_back_gets_new_data_finishes_and_is_extended(sw
         assert away.store().blobs.is_intact(commit.header.state)
     credit = {one["name"]: one["tokens"] for one in end["contributors"]}
     assert credit["peer-0"] + checkpoint[0].header.credits[away.id] == end["tokens"]
-    assert credit["peer-1"] + credit["peer-2"] == pytest.approx(end["tokens"], abs=8 * 64)  # those in flight at an end
+    assert credit["peer-1"] + checkpoint[1].header.credits[away.id] == checkpoint[1].header.tokens
+    # A later stage seals after the first, and a rollback keeps the lead that it had in that round.
+    assert checkpoint[1].header.tokens == pytest.approx(end["tokens"], abs=1280)
 
     for name, place in {"folder": ("--dir", seed.folder), "swarm": ("--join", swarm.join)}.items():
         assert swarm.command("export", *place, "--out", tmp_path / name).exit_code == 0
