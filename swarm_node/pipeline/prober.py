@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 
 from swarm_node import aio
+from swarm_node.pipeline.answers import Answers
 from swarm_node.pipeline.messages import Microbatch, Outcome
 from swarm_node.pipeline.payloads import Payloads
-from swarm_node.pipeline.probes import Answer, Probes
+from swarm_node.pipeline.probes import Probes
 from swarm_node.pipeline.router import Router
 from swarm_node.pipeline.strays import Strays
 from swarm_node.roster.board import Board
@@ -47,36 +48,30 @@ class Prober:
                 self._probing = asyncio.create_task(self._probe(request, peer, reply, others))
 
     def _is_level(self, request: Microbatch) -> bool:
-        """Whether every replica that it may meet is on this round's commit. One that lags a commit strays too."""
-        view = self._board.view
-        tips = (
-            (held.tip, view.best[stage])
-            for stage in view.stages[request.stage :]
-            for held in view.replicas(stage).values()
-        )
-        return all(tip == best and tip.anchor == request.anchor for tip, best in tips)
+        """An honest replica strays too, if it or one behind it lags a commit."""
+        return self._board.view.is_level(request.stage, request.anchor)
 
     async def _probe(self, request: Microbatch, first: str, reply: Outcome, others: list[str]) -> None:
-        was_level, answers = self._is_level(request), {first: await self._decoded(reply)}
-        while len(answers) == 1 or (len(answers) == 2 and self._wants_a_third(answers, was_level)):
-            peer = await self._with_room([other for other in others if other not in answers])
+        was_level, answers = self._is_level(request), Answers()
+        await asyncio.to_thread(self._add, answers, first, reply)
+        while len(answers.peers) == 1 or (len(answers.peers) == 2 and self._wants_a_third(answers, was_level)):
+            peer = await self._with_room([other for other in others if other not in answers.peers])
             if not (peer and (copy := await self._call(peer, request)) and copy.status == "done"):
                 return
-            answers[peer] = await self._decoded(copy)
-        view, odd = self._board.view, self.probes.odd_one(answers) if len(answers) == 3 else None
-        stages_behind = len(view.stages) - request.stage
+            await asyncio.to_thread(self._add, answers, peer, copy)
+        view, odd = self._board.view, self.probes.odd_one(answers) if len(answers.peers) == 3 else None
+        stages_behind, replicas = len(view.stages) - request.stage, view.replicas(request.stage)
         culprit = odd if self.probes.record(answers, odd, stages_behind) else None
-        # Not `held.steps`: work that is sealed and has missed a round is still in a replica's weights.
-        step_tokens = view.run.config.microbatch_tokens * view.run.config.training.microbatches_per_step
-        steps = {peer: held.tokens // step_tokens for peer, held in view.replicas(request.stage).items()}
-        if was_level and self._is_level(request) and answers.keys() <= steps.keys():
+        if was_level and self._is_level(request) and all(peer in replicas for peer in answers.peers):
+            # Not a holding's `steps`: work that is sealed and has missed a round is still in a replica's weights.
+            steps = {peer: replicas[peer].tokens // view.run.config.step_tokens for peer in answers.peers}
             culprit = self._strays.record(answers, steps, view.round, stages_behind) or culprit
         if culprit:
             log.warning("The answers of %s disagree with two other replicas', so we go around it.", short(culprit))
             self._board.complain(culprit, "bad-microbatches")
 
-    def _wants_a_third(self, answers: Mapping[str, Answer], is_level: bool) -> bool:
-        if not self.probes.agree(*answers.values()):
+    def _wants_a_third(self, answers: Answers, is_level: bool) -> bool:
+        if not self.probes.agree(answers, *answers.peers):
             return True
         return is_level and self._strays.wants_a_third(answers, self._board.view.round)
 
@@ -87,5 +82,5 @@ class Prober:
             await asyncio.sleep(max(0.02, self._router.latency / 10))
         return None
 
-    async def _decoded(self, reply: Outcome) -> Answer:
-        return Answer(reply.loss, await asyncio.to_thread(self._payloads.gradient, reply.payload))
+    def _add(self, answers: Answers, peer: str, reply: Outcome) -> None:
+        answers.add(peer, reply.loss, self._payloads.gradient(reply.payload))

@@ -6,10 +6,8 @@ The copies are trained on like any others, so a replica cannot tell when it is b
 import math
 import random
 from collections import Counter, deque
-from collections.abc import Mapping
-from typing import NamedTuple
 
-import numpy as np
+from swarm_node.pipeline.answers import Answers
 
 _MICROBATCHES = 50  # between two probes at a run's only cut, which then cost 2% of the work behind it
 _STRIKES = 3  # in a row
@@ -18,17 +16,6 @@ _LOSS_MARGIN = 0.05
 _LENGTH_MARGIN = 10
 _PROGRESS_ROUNDS = 3
 _OWN_LOSSES = 4  # which all exceed twice as many of others' by chance once in 500 times
-
-
-class Answer(NamedTuple):
-    loss: float
-    gradient: np.ndarray
-
-
-def compare(a: Answer, b: Answer) -> tuple[float, float]:
-    """The cosine of their gradients, and the longer over the shorter."""
-    aa, ab, bb = (np.einsum("i,i->", x.gradient, y.gradient, dtype=np.float64) for x, y in ((a, a), (a, b), (b, b)))
-    return (ab / math.sqrt(aa * bb), math.sqrt(max(aa, bb) / min(aa, bb))) if aa and bb else (0, math.inf)
 
 
 class Probes:
@@ -58,27 +45,27 @@ class Probes:
             return math.inf
         return _LOSS_MARGIN * loss + max(0, self._losses[0][1] - self._losses[-1][1])
 
-    def agree(self, a: Answer, b: Answer) -> bool:
-        cosine, ratio = compare(a, b)
-        is_alike = cosine >= _AGREEING_COSINE and ratio <= _LENGTH_MARGIN
-        return is_alike and abs(a.loss - b.loss) <= self._loss_margin(min(a.loss, b.loss))
+    def agree(self, answers: Answers, a: str, b: str) -> bool:
+        cosine, ratio = answers.compare(a, b)
+        best, worst = sorted((answers.losses[a], answers.losses[b]))
+        return cosine >= _AGREEING_COSINE and ratio <= _LENGTH_MARGIN and worst - best <= self._loss_margin(best)
 
-    def odd_one(self, answers: Mapping[str, Answer]) -> str | None:
+    def odd_one(self, answers: Answers) -> str | None:
         """Of three, the one that is far worse than two that agree."""
-        for peer, answer in answers.items():
-            a, b = (other for name, other in answers.items() if name != peer)
-            if not self.agree(a, b):
+        for peer, loss in answers.losses.items():
+            a, b = answers.besides(peer)
+            if not self.agree(answers, a, b):
                 continue
-            worst = max(a.loss, b.loss)
-            cosines, ratios = zip(compare(answer, a), compare(answer, b), strict=True)
-            is_worse = answer.loss > worst + max(self._loss_margin(worst), 4 * abs(a.loss - b.loss))
-            if is_worse or max(cosines) < compare(a, b)[0] / 4 or min(ratios) > _LENGTH_MARGIN:
+            best, worst = sorted((answers.losses[a], answers.losses[b]))
+            cosines, ratios = zip(answers.compare(peer, a), answers.compare(peer, b), strict=True)
+            is_worse = loss > worst + max(self._loss_margin(worst), 4 * (worst - best))
+            if is_worse or max(cosines) < answers.compare(a, b).cosine / 4 or min(ratios) > _LENGTH_MARGIN:
                 return peer
         return None
 
-    def record(self, answers: Mapping[str, Answer], odd: str | None, stages_behind: int) -> bool:
+    def record(self, answers: Answers, odd: str | None, stages_behind: int) -> bool:
         """Whether `odd` has failed often enough. It may only pass on a later stage's fault, so that goes first."""
-        for peer in answers.keys() - {odd}:
+        for peer in set(answers.peers) - {odd}:
             self._strikes.pop(peer, None)
         if odd is None:
             return False

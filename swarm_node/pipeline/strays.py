@@ -7,7 +7,7 @@ steps are about equally far apart, so one that is several times further off is c
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from swarm_node.pipeline.probes import Answer, compare
+from swarm_node.pipeline.answers import Answers
 
 _NEAR = 0.1  # in one minus the cosine
 _FURTHER = 5  # times the distance between the other two
@@ -20,15 +20,15 @@ class _Strikes(NamedTuple):
     latest: int
 
 
-def _distance(a: Answer, b: Answer) -> float:
-    return 1 - compare(a, b)[0]
+def _distance(answers: Answers, a: str, b: str) -> float:
+    return 1 - answers.compare(a, b).cosine
 
 
-def _stray(answers: Mapping[str, Answer], steps: Mapping[str, int]) -> str | None:
-    for peer, answer in answers.items():
-        a, b = (name for name in answers if name != peer)
-        distance = min(_distance(answer, answers[a]), _distance(answer, answers[b]))
-        if distance > max(_NEAR, _FURTHER * _distance(answers[a], answers[b])):
+def _stray(answers: Answers, steps: Mapping[str, int]) -> str | None:
+    for peer in answers.peers:
+        a, b = answers.besides(peer)
+        distance = min(_distance(answers, peer, a), _distance(answers, peer, b))
+        if distance > max(_NEAR, _FURTHER * _distance(answers, a, b)):
             return peer if steps[peer] <= _MORE_STEPS * (1 + max(steps[a], steps[b])) else None
     return None
 
@@ -42,21 +42,19 @@ class Strays:
         """Early in each round after a strike, when honest replicas are closest to each other."""
         return peer in self._strikes and self._strikes[peer].latest != round_
 
-    def wants_a_third(self, answers: Mapping[str, Answer], round_: int) -> bool:
+    def wants_a_third(self, answers: Answers, round_: int) -> bool:
         """Once a round, or long rounds and coarse codecs, which part all replicas, would double the probes' cost."""
-        if _distance(*answers.values()) <= _NEAR:
+        if _distance(answers, *answers.peers) <= _NEAR:
             return False
         is_first, self._asked_in = self._asked_in != round_, round_
-        return is_first or any(self.is_due(peer, round_) for peer in answers)
+        return is_first or any(self.is_due(peer, round_) for peer in answers.peers)
 
-    def record(
-        self, answers: Mapping[str, Answer], steps: Mapping[str, int], round_: int, stages_behind: int
-    ) -> str | None:
+    def record(self, answers: Answers, steps: Mapping[str, int], round_: int, stages_behind: int) -> str | None:
         """The one that has strayed often enough. All must have been on the same commit."""
-        if len(answers) == 2 and _distance(*answers.values()) > _NEAR:
+        if len(answers.peers) == 2 and _distance(answers, *answers.peers) > _NEAR:
             return None
-        stray = _stray(answers, steps) if len(answers) == 3 else None
-        for peer in answers.keys() - {stray}:
+        stray = _stray(answers, steps) if len(answers.peers) == 3 else None
+        for peer in set(answers.peers) - {stray}:
             self._strikes.pop(peer, None)
         if stray is None:
             return None

@@ -174,6 +174,14 @@ class View:
             if not self.beats[peer].leaving and holding.tip.anchor.is_near(anchor)
         ]
 
+    def is_level(self, first_stage: int, anchor: Anchor) -> bool:
+        """Whether every replica from this stage on holds its stage's best commit, and each of those has this anchor."""
+        return all(
+            held.tip == self.best[stage] and held.tip.anchor == anchor
+            for stage in self.stages[first_stage:]
+            for held in self.replicas(stage).values()
+        )
+
     @cached_property
     def highest_round(self) -> int:
         return max((beat.round for beat in self.admitted.values()), default=0)

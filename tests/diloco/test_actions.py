@@ -55,6 +55,13 @@ def test_a_leader_of_a_billion_parameters_that_shows_no_progress_is_replaced_wit
     assert next_action(training("b", quiet_for=600), view) == actions.Lead(None)
 
 
+def test_replicas_are_level_only_while_all_hold_the_commit_that_a_microbatch_set_out_from():
+    level, lagging = view_of(a=replica(SECOND), b=replica(SECOND)), view_of(a=replica(SECOND), b=replica())
+    assert level.is_level(0, SECOND.tip.anchor) and not level.is_level(0, FIRST.tip.anchor)
+    assert not lagging.is_level(0, SECOND.tip.anchor) and not lagging.is_level(0, FIRST.tip.anchor)
+    assert lagging.is_level(1, SECOND.tip.anchor), "a stage ahead of the cut does not count"
+
+
 def test_a_hung_replica_is_neither_asked_nor_in_line():
     view = view_of(a=replica(tokens=50, stalled=True), b=replica(tokens=100))
     assert list(rules.asked(view, 0)) == rules.line(view, 0, FIRST.tip) == ["b"]

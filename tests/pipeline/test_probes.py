@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from swarm_node.pipeline.probes import Answer, Probes
+from swarm_node.pipeline.answers import Answers
+from swarm_node.pipeline.probes import Probes
 
 
 def probes(losses=(2, 2, 2)):
@@ -15,10 +16,32 @@ def probes(losses=(2, 2, 2)):
     return made
 
 
-def answers(seed, spread=0.5):
-    rng = np.random.default_rng(seed)
+def answers(seed, spread=0.5, alter=lambda *answer: answer):
+    """`alter` changes the loss and the gradient of b."""
+    rng, made = np.random.default_rng(seed), Answers()
     shared = rng.normal(size=4096)
-    return {peer: Answer(rng.uniform(1.97, 2.03), shared + spread * rng.normal(size=4096)) for peer in "abc"}
+    for peer in "abc":
+        answer = rng.uniform(1.97, 2.03), shared + spread * rng.normal(size=4096)
+        made.add(peer, *(alter(*answer) if peer == "b" else answer))
+    return made
+
+
+NOISE = np.random.default_rng(1000).normal(size=4096)
+FAULTS = {
+    "noise": lambda loss, gradient: (loss, NOISE),
+    "nothing": lambda loss, gradient: (loss, 0 * gradient),
+    "flipped": lambda loss, gradient: (loss, -gradient),
+    "huge": lambda loss, gradient: (loss, 30 * gradient),
+    "a higher loss": lambda loss, gradient: (2.6, gradient),
+}
+
+
+def test_a_pair_is_compared_by_its_cosine_and_its_lengths_in_either_order():
+    made = Answers()
+    for peer, gradient in {"a": [3, 4], "b": [10, 0], "none": [0, 0]}.items():
+        made.add(peer, 2, np.array(gradient, np.float32))
+    assert made.compare("a", "b") == made.compare("b", "a") == pytest.approx((0.6, 2))
+    assert made.compare("none", "a") == (0, np.inf)
 
 
 @pytest.mark.parametrize("spread", [0, 0.5, 1.5, 10])
@@ -26,20 +49,13 @@ def test_honest_replicas_are_not_blamed_however_far_they_have_drifted(spread):
     assert not any(probes().odd_one(answers(seed, spread)) for seed in range(100))
 
 
-@pytest.mark.parametrize("fault", ["noise", "nothing", "flipped", "huge", "a higher loss"])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_the_one_that_disagrees_with_two_is_blamed(fault):
-    for seed in range(20):
-        given = answers(seed)
-        loss, gradient = given["b"]
-        noise = np.random.default_rng(1000).normal(size=4096)
-        false = {"noise": noise, "nothing": 0 * noise, "flipped": -gradient, "huge": 30 * gradient}
-        given["b"] = Answer(loss, false[fault]) if fault in false else Answer(2.6, gradient)
-        assert probes().odd_one(given) == "b"
+    assert all(probes().odd_one(answers(seed, alter=FAULTS[fault])) == "b" for seed in range(20))
 
 
 def test_a_loss_that_only_lags_behind_a_fast_fall_is_no_fault():
-    given = answers(0)
-    given["b"] = given["b"]._replace(loss=2.6)
+    given = answers(0, alter=FAULTS["a higher loss"])
     assert probes([4, 3, 2]).odd_one(given) is None and probes([2]).odd_one(given) is None
 
 

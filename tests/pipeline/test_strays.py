@@ -3,17 +3,20 @@
 import numpy as np
 import pytest
 
-from swarm_node.pipeline.probes import Answer, Probes
+from swarm_node.pipeline.answers import Answers
+from swarm_node.pipeline.probes import Probes
 from swarm_node.pipeline.strays import Strays
 
 STEPS = dict.fromkeys("abc", 10)
 
 
-def answers(seed, honest=0.15, b=0.7):
+def answers(seed, honest=0.15, b=0.7, peers="abc"):
     """By default the cosines are 0.98 and 0.8, as measured beside a replica that skipped its block."""
-    rng = np.random.default_rng(seed)
+    rng, made = np.random.default_rng(seed), Answers()
     shared = rng.normal(size=4096)
-    return {peer: Answer(2, shared + (b if peer == "b" else honest) * rng.normal(size=4096)) for peer in "abc"}
+    for peer in peers:
+        made.add(peer, 2, shared + (b if peer == "b" else honest) * rng.normal(size=4096))
+    return made
 
 
 def blamed(rounds, steps=STEPS, stages_behind=1, **spreads):
@@ -44,13 +47,12 @@ def test_a_strike_calls_for_one_probe_a_round_until_one_is_passed():
     strays = Strays()
     strays.record(answers(0), STEPS, 4, 1)
     assert [strays.is_due("b", 4), strays.is_due("b", 5), strays.is_due("a", 5)] == [False, True, False]
-    near = answers(1, b=0.15)
-    strays.record({peer: near[peer] for peer in "ab"}, STEPS, 5, 1)
+    strays.record(answers(1, b=0.15, peers="ab"), STEPS, 5, 1)
     assert not strays.is_due("b", 6)
     assert [strays.record(answers(round_), STEPS, round_, 1) for round_ in (6, 7, 8)] == [None, None, "b"]
 
 
 def test_replicas_that_are_all_far_apart_cost_one_more_copy_a_round():
-    strays, far = Strays(), answers(0, honest=1, b=1)
-    asked = [strays.wants_a_third({peer: far[peer] for peer in "ab"}, round_) for round_ in (1, 1, 1, 2, 2)]
+    strays, far = Strays(), answers(0, honest=1, b=1, peers="ab")
+    asked = [strays.wants_a_third(far, round_) for round_ in (1, 1, 1, 2, 2)]
     assert asked == [True, False, False, True, False]
