@@ -16,7 +16,7 @@ from swarm_node.diloco.arithmetic import BadSlice
 from swarm_node.diloco.audit import Auditor
 from swarm_node.diloco.context import Context
 from swarm_node.diloco.draft import Draft, after_failures, first_draft
-from swarm_node.diloco.messages import OFFER, REDUCE, REMIND, Deltas, OfferRequest, Part, Plan, Reduced
+from swarm_node.diloco.messages import OFFER, REDUCE, REMIND, Deltas, OfferRequest, Part, Plan, Reduced, Reminder
 from swarm_node.diloco.reducer import Reducer
 from swarm_node.errors import BadData
 from swarm_node.net.rpc import CallFailed, Refused
@@ -209,10 +209,10 @@ class Leader:
 
     async def _ask_for_slice(self, owner: str, plan: Plan) -> Reduced | None:
         """None from an owner that is gone, refuses, makes no progress, or does not sign."""
-        progress, advanced = -1, aio.now()
+        progress, advanced, reminder = -1, aio.now(), plan.reminder
         while aio.now() - advanced < self._board.view.limits.progress:
             try:
-                reply = await self._poll(owner, plan, has_answered=progress >= 0)
+                reply = await self._poll(owner, plan, reminder if progress >= 0 else None)
             except CallFailed as error:
                 log.debug("stage %d: no slice: %s", self._stage, error)
                 return None
@@ -226,13 +226,14 @@ class Leader:
                 self._advances += 1
         return None
 
-    async def _poll(self, owner: str, plan: Plan, has_answered: bool) -> Reduced:
+    async def _poll(self, owner: str, plan: Plan, reminder: Reminder | None) -> Reduced:
+        """An owner that has answered before gets only the reminder."""
         if owner == self._me:
             return await self._reducer.reduce(self._me, plan)
         call, retrying = self._context.calls.call, self._context.transfer.retrying
-        if has_answered:
+        if reminder:
             with contextlib.suppress(Refused):  # it may have restarted
-                return await retrying(owner, lambda: call(owner, REMIND, plan.reminder, timing.STALL_SECONDS))
+                return await retrying(owner, lambda: call(owner, REMIND, reminder, timing.STALL_SECONDS))
         return await retrying(owner, lambda: call(owner, REDUCE, plan, timing.STALL_SECONDS))
 
     async def _judge(self, draft: Draft, index: int, author: str) -> Draft:
