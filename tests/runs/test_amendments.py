@@ -61,6 +61,9 @@ def test_a_run_diverges_is_rolled_back_gets_new_data_finishes_and_is_extended(sw
     credit = {one["name"]: one["tokens"] for one in end["contributors"]}
     assert credit["peer-0"] + checkpoint[0].header.credits[away.id] == end["tokens"]
     assert credit["peer-1"] + checkpoint[1].header.credits[away.id] == checkpoint[1].header.tokens
+    # A token counts once for the peer with both stages, and some passed through only one of them.
+    by_stage = [commit.header.credits[away.id] for commit in checkpoint]
+    assert max(by_stage) <= credit["peer-2"] < sum(by_stage)
     # A later stage seals after the first, and a rollback keeps the lead that it had in that round.
     assert checkpoint[1].header.tokens == pytest.approx(end["tokens"], abs=1280)
 
