@@ -150,7 +150,7 @@ def tokens_a_second(step: Callable[[], None], run: Run, device: torch.device, st
     for _ in range(steps):
         start = clock(device)
         step()
-        rates.append(run.config.microbatch_tokens * run.config.training.microbatches_per_step / (clock(device) - start))
+        rates.append(run.config.step_tokens / (clock(device) - start))
     return rates
 
 

@@ -65,7 +65,7 @@ def smooth(points: Iterable[Sequence[float]], total_tokens: int) -> list[list[fl
 
 def all_reduce_bytes(run: Run, replicas: int, tokens: int) -> float:
     """What all replicas together would send in a ring all-reduce of fp32 gradients at every step."""
-    steps = tokens / (replicas * run.config.microbatch_tokens * run.config.training.microbatches_per_step)
+    steps = tokens / (replicas * run.config.step_tokens)
     return steps * 2 * (replicas - 1) * 4 * sum(stage.size for stage in run.model.stages)
 
 

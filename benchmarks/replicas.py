@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import report
+from benchmarks.variants import WIDTH_64
 from benchmarks.workers import one_process, replicas
 from swarm_node.config.load import load_config
 from swarm_node.errors import UserError
@@ -25,7 +26,7 @@ SETTINGS = (
     "training.microbatches_per_step=1",
 )
 WIDE = (  # as in the `swarm-8` variant of `benchmarks.loss`
-    "model.config={hidden_size: 64, intermediate_size: 176, num_hidden_layers: 4, num_attention_heads: 2}",
+    WIDTH_64,
     "training.microbatch_size=6",
     "training.lr=3e-3",
     "data.validation_fraction=0.1",

@@ -20,9 +20,10 @@ NO_PREDICTION = "training.predict_weights=false"
 FP32_DELTAS = "compression.deltas=fp32"
 LONG_ROUNDS = "diloco.tokens_per_round=192000"  # 125 inner steps
 LONGER_ROUNDS = "diloco.tokens_per_round=384000"  # 250
+WIDTH_64 = "model.config={hidden_size: 64, intermediate_size: 176, num_hidden_layers: 4, num_attention_heads: 2}"
 # 1,000 steps of 8 x 384 tokens, 25 to a round, on a model that is narrow enough for eight peers to share two cores.
 EIGHT = (
-    "model.config={hidden_size: 64, intermediate_size: 176, num_hidden_layers: 4, num_attention_heads: 2}",
+    WIDTH_64,
     "model.stages=1",
     "training.microbatches_per_step=1",
     "training.total_tokens=3072000",

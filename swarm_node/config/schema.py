@@ -143,3 +143,7 @@ class RunConfig(Section):
     @property
     def microbatch_tokens(self) -> int:
         return self.training.microbatch_size * self.data.sequence_length
+
+    @property
+    def step_tokens(self) -> int:
+        return self.microbatch_tokens * self.training.microbatches_per_step

@@ -50,7 +50,6 @@ class Arithmetic:
         self._blobs = blobs
         self._run = run
         self._config = run.config.diloco
-        self._step_tokens = run.config.microbatch_tokens * run.config.training.microbatches_per_step
         self._stride = deltas.encoded_size(self.codec, PIECE)
         self._stage = stage
         self._shards = len(run.data.train)
@@ -155,7 +154,8 @@ class Arithmetic:
         return rows
 
     def screen(self, parts: Mapping[str, Part], pieces: Iterable[np.ndarray]) -> Verdict:
-        return screen(Products(len(parts), pieces), parts, self._config.aggregate == "robust", self._step_tokens)
+        is_robust = self._config.aggregate == "robust"
+        return screen(Products(len(parts), pieces), parts, is_robust, self._run.config.step_tokens)
 
     def reduce(
         self, share: range, parts: Mapping[str, Part], readers: Mapping[str, Sequence[Reader]], owed: Leftover

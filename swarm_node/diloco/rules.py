@@ -137,8 +137,7 @@ def _round_is_full(view: View, first: Tip) -> bool:
     planned = (first.tokens + size // 2) // size * size + size - first.tokens
     if pending < (planned if size == config.diloco.tokens_per_round else size):
         return False
-    step_tokens = config.microbatch_tokens * config.training.microbatches_per_step
-    enough = max(size, config.diloco.min_steps * step_tokens * max(len(view.replicas(s)) for s in view.stages))
+    enough = max(size, config.diloco.min_steps * config.step_tokens * max(len(view.replicas(s)) for s in view.stages))
     steps = min(_median_steps(view, stage) for stage in view.stages if stage not in view.gaps)
     if pending < 4 * enough and steps < config.diloco.min_steps:
         return False

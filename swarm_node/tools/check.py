@@ -23,7 +23,6 @@ from swarm_node.tools.forecast import (
     delta_bytes,
     forecast,
     step_flops,
-    step_tokens,
 )
 
 CARDS_GB = (8, 12, 16, 24)
@@ -284,7 +283,9 @@ def _seed_disk(run: Run, serves_weights: bool, outlook: Forecast | None) -> int:
 
 def _step_warnings(run: Run) -> list[str]:
     stages = run.model.stages
-    ratio = sum(step_flops(run, stage) for stage in stages) / sum(step_tokens(run) * stage.cost for stage in stages)
+    ratio = (
+        sum(step_flops(run, stage) for stage in stages) / sum(stage.cost for stage in stages) / run.config.step_tokens
+    )
     if ratio <= 1:
         return []
     enough = int(4 * ratio * run.config.training.microbatches_per_step) + 1

@@ -62,10 +62,6 @@ def step_flops(run: Run, stage: StageSpec) -> float:
     return total
 
 
-def step_tokens(run: Run) -> int:
-    return run.config.microbatch_tokens * run.config.training.microbatches_per_step
-
-
 @dataclass(frozen=True)
 class _Costs:
     """One host's, for a token; `outer` is for a round."""
@@ -83,7 +79,7 @@ def _costs(run: Run, fleet: Fleet, hosts: Sequence[Host], replicas: Sequence[int
     stages, (forward, backward) = run.model.stages, timing.boundary_bytes(run)
     # Each stage is trained on only some of the microbatches if the run drops layers.
     work = [stage.cost * (1 - run.config.training.layer_drop * (i in run.droppable)) for i, stage in enumerate(stages)]
-    steps = [step_flops(run, stage) / step_tokens(run) for stage in stages]
+    steps = [step_flops(run, stage) / run.config.step_tokens for stage in stages]
     # A replica sends the others their slices of its delta, and its slice of the mean to them and to the seed.
     # A sole replica sends its delta to the seed, and to the peer that keeps the stage's backup.
     copies = [(2 * count - 1) / count + (count == 1 < len(hosts)) for count in replicas]
@@ -143,7 +139,7 @@ def forecast(run: Run, fleet: Fleet, hosts: Sequence[Host]) -> Forecast:
     windows, busy = _windows(run, fleet, hosts, costs), _busy_shares(run, hosts)
     sizes = delta_bytes(run)
     averaging = statistics.median_low(2 * sum(sizes[host.lo : host.hi]) / fleet.uplink for host in hosts)
-    shortest = run.config.diloco.min_steps * step_tokens(run) * max(replicas)
+    shortest = run.config.diloco.min_steps * run.config.step_tokens * max(replicas)
 
     def planned(swarm_rate: float) -> int:
         return max(shortest, timing.round_tokens(run.config, swarm_rate, averaging))
