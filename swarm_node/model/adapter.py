@@ -9,6 +9,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from swarm_node.config.run import ModelSpec
 from swarm_node.errors import UserError
+from swarm_node.model.lora import import_peft
 from swarm_node.model.pretrained import build_stage, unwrapped
 from swarm_node.model.settings import reason
 from swarm_node.model.skeleton import Model, StandIn, building, make_config, make_skeleton
@@ -36,8 +37,7 @@ def merged_stages(spec: ModelSpec, base: Tensors, adapter: Source) -> Iterator[T
 
 def _merge(model: Model, settings: dict[str, Any], state: Tensors) -> set[str]:
     """In place. Returns the adapter's keys that belong to other stages."""
-    import peft  # takes seconds, and most runs do without
-
+    peft = import_peft()
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # else backed by the file, and shared if it was tied
     # peft would try to adapt a stand-in for the embeddings or the head.

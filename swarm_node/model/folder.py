@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 from swarm_node.errors import UserError
 from swarm_node.model.device import choose_device
 from swarm_node.model.inherited import GENERATION_CONFIG
+from swarm_node.model.lora import import_peft
 from swarm_node.model.settings import reason
 from swarm_node.model.skeleton import Model, building
 from swarm_node.model.source import ADAPTER_CONFIG, BASE_FOLDER
@@ -79,8 +80,7 @@ def _complete(name: str, options: dict[str, Any]) -> Model:
 
 
 def _with_adapter(folder: Path, options: dict[str, Any]) -> Model:
-    import peft  # takes seconds, and most runs do without
-
+    peft = import_peft()
     config = peft.PeftConfig.from_pretrained(str(folder))
     if (folder / BASE_FOLDER).is_dir():  # the config names it by a path that is wrong once the folder has moved
         base = _complete(str(folder / BASE_FOLDER), options)

@@ -23,7 +23,7 @@ def import_peft() -> Any:
     """Only when needed, as it takes seconds. It imports bitsandbytes if that is there, so we do so first, our way."""
     with suppress(ImportError):
         import_bitsandbytes()
-    import peft
+    import peft  # noqa: TID251
 
     return peft
 
