@@ -37,6 +37,11 @@ def load_tokenizer(config: RunConfig) -> Any:
     return tokenizer
 
 
+def vocabulary_size(tokenizer: Any) -> int:
+    """By its highest id, since ids may have gaps."""
+    return max(tokenizer.get_vocab().values()) + 1
+
+
 def _load(config: RunConfig, name: str) -> Any:
     key = "data.tokenizer" if config.data.tokenizer else "model.pretrained"
     if os.path.isabs(name) and not os.path.isdir(name):

@@ -51,7 +51,7 @@ def _conflicts(stored: RunConfig, given: RunConfig) -> list[str]:
 def create_run(config: RunConfig, folder: Folder, identity: Identity, progress: Callable[[int], None]) -> Charter:
     # A seed that only resumes never needs transformers, which takes seconds to import.
     from swarm_node.data.prepare import prepare_data
-    from swarm_node.data.tokenizer import load_tokenizer
+    from swarm_node.data.tokenizer import load_tokenizer, vocabulary_size
     from swarm_node.model.describe import describe_model
     from swarm_node.model.packing import keeps_chats_apart
 
@@ -60,7 +60,7 @@ def create_run(config: RunConfig, folder: Folder, identity: Identity, progress: 
     shutil.rmtree(folder.files / ".model", ignore_errors=True)
     (scratch := folder.files / ".model").mkdir(parents=True)
     tokenizer = load_tokenizer(config)
-    model = describe_model(config, max(tokenizer.get_vocab().values()) + 1, tokenizer.eos_token_id, scratch)
+    model = describe_model(config, vocabulary_size(tokenizer), tokenizer.eos_token_id, scratch)
     for name, blob in model.files.items():
         (scratch / name).replace(folder.files / blob.digest)
     shutil.rmtree(scratch)

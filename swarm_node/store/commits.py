@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _RECENT_STATES = 2  # the first stage runs at most one round ahead of the last checkpoint
 _UNMATCHED_STATES = 8  # on a seed, whose stages catch up at different speeds
-_RECENT_DELTAS = 8
+RECENT_DELTAS = 8
 MAX_HISTORY = 256
 
 
@@ -145,7 +145,7 @@ class CommitStore:
             busy = [commit for commit in whole if commit.header.state.digest in in_use]
             history = list(self.ancestry(whole[0] if whole else None))[:MAX_HISTORY]
             needed = [i for i, c in enumerate(history) if any(blob.digest in in_use for blob in _blobs_of(c))]
-            self._keep_only(stage, states + busy, history[: max([0, *needed]) + _RECENT_DELTAS], in_use)
+            self._keep_only(stage, states + busy, history[: max([0, *needed]) + RECENT_DELTAS], in_use)
 
     def forget(self, stage: int) -> None:
         with self._lock:

@@ -9,10 +9,11 @@ from swarm_node import placement
 from swarm_node.config.advice import advise
 from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision, RunConfig
-from swarm_node.data.tokenizer import load_tokenizer
+from swarm_node.data.tokenizer import load_tokenizer, vocabulary_size
 from swarm_node.model.describe import outline_model
 from swarm_node.model.memory import Load, MemoryPlanner
 from swarm_node.model.weights import comes_from_hub
+from swarm_node.store.commits import RECENT_DELTAS
 from swarm_node.text import size_text
 from swarm_node.timing import boundary_bytes
 from swarm_node.tools.fleet import GIB, Fleet
@@ -30,7 +31,6 @@ CARDS_GB = (8, 12, 16, 24)
 _RESERVED = GIB  # what the driver and a desktop take from a card
 _STATE_BYTES = 8  # a trained parameter: its weight and its outer momentum
 _PRETRAINED_BYTES = 2
-_RECENT_DELTAS = 8
 _MOST_MOVES = 100
 _DAY = 86_400
 
@@ -109,7 +109,7 @@ def check(config: RunConfig, fleet: Fleet | None = None) -> Report:
 def outline_run(config: RunConfig) -> tuple[Run, bool]:
     """A run without its data, and whether its seed would serve pretrained weights."""
     tokenizer = load_tokenizer(config)
-    spec, source = outline_model(config, max(tokenizer.get_vocab().values()) + 1, tokenizer.eos_token_id)
+    spec, source = outline_model(config, vocabulary_size(tokenizer), tokenizer.eos_token_id)
     run = Run.model_construct(config=config, model=spec)  # type: ignore[call-arg]
     return run, source is not None and not comes_from_hub(source)
 
@@ -278,7 +278,7 @@ def _seed_disk(run: Run, serves_weights: bool, outlook: Forecast | None) -> int:
     states = count * _STATE_BYTES * sum(stage.size for stage in stages)
     data = 0 if config.data.prepared else tokens * _token_bytes(run)
     weights = _PRETRAINED_BYTES * sum(stage.frozen or stage.size for stage in stages) if serves_weights else 0
-    return states + _RECENT_DELTAS * sum(delta_bytes(run)) + data + weights
+    return states + RECENT_DELTAS * sum(delta_bytes(run)) + data + weights
 
 
 def _step_warnings(run: Run) -> list[str]:

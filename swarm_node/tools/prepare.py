@@ -8,7 +8,7 @@ from swarm_node.config.schema import RunConfig
 from swarm_node.data.prepare import write_prepared
 from swarm_node.data.report import Report
 from swarm_node.data.spool import Progress
-from swarm_node.data.tokenizer import load_tokenizer
+from swarm_node.data.tokenizer import load_tokenizer, vocabulary_size
 
 log = logging.getLogger(__name__)
 
@@ -25,5 +25,5 @@ def _can_pack(config: RunConfig) -> bool:
     from swarm_node.model.packing import keeps_chats_apart
 
     tokenizer = load_tokenizer(config)
-    model, _ = outline_model(config, max(tokenizer.get_vocab().values()) + 1, tokenizer.eos_token_id)
+    model, _ = outline_model(config, vocabulary_size(tokenizer), tokenizer.eos_token_id)
     return keeps_chats_apart(model.config)
