@@ -43,16 +43,17 @@ def give_the_fifth_peer_the_lowest_id(folder):
         own.path.write_bytes(key)
 
 
-def train(folder, spans, fault):
-    """The loss, once the right member has been named. With no fault there are only the four honest peers."""
+def train(folder, spans, fault=None):
+    """The loss, once the right member has been named. A fault is the fifth peer's."""
     give_the_fifth_peer_the_lowest_id(folder)
     with Swarm(folder) as swarm:
         steady = {"training.optimizer": "muon", "training.in_flight": 1, "training.microbatch_size": 8}
         sizes = {"model.stages": len(set(spans)), "training.total_tokens": 768_000, "diloco.tokens_per_round": 19_200}
-        swarm.seed(MEDIUM | steady | sizes | {"training.min_peers": 4 + bool(fault)})
+        swarm.seed(MEDIUM | steady | sizes | {"training.min_peers": len(spans)})
         honest, named = [swarm.peer(blocks, hook=partial(behave, 1)) for blocks in spans[:4]], set()
         # In so short a run a fifth replica at full speed costs 3% by itself, since it makes the joint batch larger.
-        member = fault and swarm.peer(spans[4], hook=partial(behave, 4 if spans == WHOLE_MODEL else 1, fault))
+        slowness = 4 if spans == WHOLE_MODEL else 1
+        fifth = [swarm.peer(blocks, hook=partial(behave, slowness, fault)) for blocks in spans[4:]]
 
         def is_finished(status):
             named.update(suspect["peer"] for suspect in status["suspects"])
@@ -60,7 +61,7 @@ def train(folder, spans, fault):
 
         swarm.status(is_finished, "finish", seconds=900)
         assert [peer.wait() for peer in honest] == [0] * 4
-        assert named == ({member.id} if fault else set())
+        assert named == {member.id for member in fifth if fault}
         return final_loss(swarm)
 
 
@@ -78,10 +79,19 @@ def clean_loss(tmp_path_factory):
 
     def of(spans):
         if tuple(spans) not in losses:
-            losses[tuple(spans)] = train(tmp_path_factory.mktemp("clean"), spans, None)
+            losses[tuple(spans)] = train(tmp_path_factory.mktemp("clean"), spans[:4])
         return losses[tuple(spans)]
 
     return of
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_an_honest_fifth_member_is_not_named(tmp_path, clean_loss):
+    """Its loss is the control for the faults whose member goes on training."""
+    loss, clean = train(tmp_path, WHOLE_MODEL), clean_loss(WHOLE_MODEL)
+    print(f"\nno fault: {loss:.4f} against {clean:.4f}, {loss / clean - 1:+.1%}")
+    assert loss < 1.06 * clean
 
 
 @pytest.mark.slow
