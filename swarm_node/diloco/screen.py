@@ -13,6 +13,7 @@ _OPPOSED_COSINE = -0.02
 # In standard deviations of the dot product that two deltas would have if their signs were random.
 _CHANCE = 2.5
 _CLEARLY_RELATED = 15
+_FAINTLY_RELATED = 7.5
 _SPARSE_SHARE = 0.03  # of the elements; for Gaussian ones this measure is a third
 _IDLE_SHARE = 0.05  # of the length that a delta of so many tokens usually has
 
@@ -78,7 +79,9 @@ def screen(products: Products, parts: Mapping[str, Part], robust: bool, step_tok
         related, share = products.relatedness(stepped), np.minimum(1, work)
         expected = statistics.median_low(related[stepped]) * np.sqrt(share) / np.where(late, 2, 1)
         is_idle = (norms < _IDLE_SHARE * middle * share) & ~late
-        left_out |= stepped & (expected >= _CLEARLY_RELATED) & ((related < _CHANCE) | is_idle)
+        # The bar falls with what is expected. Were it dropped, noise would pass by claiming few tokens.
+        is_noise = (expected >= _FAINTLY_RELATED) & (related < _CHANCE * np.minimum(1, expected / _CLEARLY_RELATED))
+        left_out |= stepped & (is_noise | (is_idle & (expected >= _CLEARLY_RELATED)))
     # Where replicas change little or nothing, as among rare tokens' rows, honest norms are far apart.
     is_sparse = products.are_sparse() | ((norms == 0) & stepped).any()
     suspect = left_out | ((norms > 10 * allowance) & ~is_sparse)

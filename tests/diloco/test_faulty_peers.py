@@ -74,6 +74,23 @@ def test_a_delta_with_no_work_in_it_is_left_out_though_honest_ones_are_nearly_or
     assert suspects == [2] and weights[2] == 0 and weights.sum() == pytest.approx(1)
 
 
+def test_noise_is_found_in_most_rounds_though_it_claims_a_fifth_of_the_others_tokens():
+    """Honest deltas score about 20 here, as in a small model's late rounds, and a slow replica's about 9."""
+    tokens, found = [100] * 4 + [20], 0
+    for seed in range(40):
+        rows = honest(tokens, signal=0.1, seed=seed)
+        assert screened(rows, tokens)[1] == []
+        rows[4] = np.random.default_rng([seed, 1]).normal(0, rows[4].std(), len(rows[4]))
+        found += screened(rows, tokens)[1] == [4]
+    assert found > 30
+
+
+@pytest.mark.parametrize("signal", [0, 0.03, 0.05, 0.07, 0.1])
+def test_a_slow_replica_is_not_taken_for_noise_however_little_the_deltas_have_in_common(signal):
+    tokens = [100] * 4 + [20]
+    assert not any(screened(honest(tokens, signal, seed), tokens)[1] for seed in range(20))
+
+
 def test_nobody_is_flagged_for_being_alone_in_changing_a_slice_that_is_seldom_used():
     rows = honest(tokens := [100] * 3) * np.array([[1], [1e-3], [0]])
     assert screened(rows, tokens)[1] == []
