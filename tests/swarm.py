@@ -232,16 +232,17 @@ class Swarm:
         return self.status(lambda status: status["round"] >= goal, f"round {goal}", seen_by)
 
     def contributing(self, *peers, seen_by=None):
-        """Wait until each has had more tokens accepted."""
+        """Wait until each serves, and has had more tokens accepted. Those alone may be what it deposited earlier."""
         status = self.status(seen_by=seen_by)
         before = {entry["peer"]: entry["tokens"] for entry in status["contributors"]}
         self.until(lambda: all((peer.folder / "identity.key").exists() for peer in peers), "identity")
         ids = [peer.id for peer in peers]
-        return self.status(
-            lambda status: all(accepted(status).get(peer, 0) > before.get(peer, 0) for peer in ids),
-            "accepted tokens",
-            seen_by,
-        )
+
+        def have_contributed(status):
+            serving = set().union(*(hosts(status, stage) for stage in range(len(status["stages"]))))
+            return all(peer in serving and accepted(status).get(peer, 0) > before.get(peer, 0) for peer in ids)
+
+        return self.status(have_contributed, "accepted tokens", seen_by)
 
     def finish(self, stages=2):
         """Stop the run. Every peer must exit 0, holding the bytes of the seed's last checkpoint."""
