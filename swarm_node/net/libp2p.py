@@ -29,9 +29,15 @@ from swarm_node import aio
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """A DHT search that is cut short leaves a task waiting for its end, which asyncio would report."""
+    """asyncio would report two harmless tasks of the DHT's.
+
+    A search that is cut short leaves one waiting for its end. And a DHT takes calls a moment before it can answer them,
+    which fails one as if it had come a moment sooner.
+    """
     text = record.getMessage()
-    return not (text.startswith("Task was destroyed") and "coro=<Event.wait()" in text)
+    is_cut_short = text.startswith("Task was destroyed") and "coro=<Event.wait()" in text
+    is_too_soon = text.startswith("Task exception") and "'DHTProtocol' object has no attribute 'node_info'" in text
+    return not (is_cut_short or is_too_soon)
 
 
 use_hivemind_log_handler("nowhere")

@@ -6,6 +6,7 @@ import time
 
 import psutil
 import pytest
+from hivemind.dht.protocol import DHTProtocol
 
 from swarm_node.net.libp2p import Daemon, DaemonOptions, Dht
 from tests.net.conftest import LOOPBACK, charter_of, echoes, gate
@@ -81,6 +82,27 @@ async def test_a_search_that_is_cut_short_logs_nothing(pair, caplog):
     await asyncio.wait([writing])
     del writing
     await dht.get()
+    gc.collect()
+    assert not caplog.records
+
+
+async def test_a_search_that_reaches_a_dht_while_it_starts_logs_nothing(keys, start, caplog, monkeypatch):
+    """Others still know a peer that restarts, so they may call it at once."""
+    charter = charter_of(keys[0])
+    server, caller = [await start(key, gate(key, charter)) for key in keys[:2]]
+    assert await echoes(caller, server)
+    ours = (await Dht.start(caller.daemon, "key", lambda *_: True, False))._node
+
+    async def search():
+        return await ours.protocol.call_find(server.daemon._p2p.peer_id, [ours.node_id])
+
+    async def searched_at_once(*arguments, serve=DHTProtocol.add_p2p_handlers):
+        await serve(*arguments)
+        await search()
+
+    monkeypatch.setattr(DHTProtocol, "add_p2p_handlers", searched_at_once)
+    await Dht.start(server.daemon, "key", lambda *_: True, False)
+    assert await search()
     gc.collect()
     assert not caplog.records
 
