@@ -9,7 +9,7 @@ from collections import Counter, deque
 
 from swarm_node.pipeline.answers import Answers
 
-_MICROBATCHES = 50  # between two probes at a run's only cut, which then cost 2% of the work behind it
+_MICROBATCHES = 70  # between two probes at a run's only cut, which then cost 1.4% of the work behind it
 _STRIKES = 3  # in a row
 _AGREEING_COSINE = 0.3
 _LOSS_MARGIN = 0.05
@@ -20,10 +20,15 @@ _OWN_LOSSES = 4  # which all exceed twice as many of others' by chance once in 5
 
 class Probes:
     def __init__(self, cuts: int) -> None:
-        self._chance = 1 / (_MICROBATCHES * max(1, cuts))
+        self._mean_gap = _MICROBATCHES * max(1, cuts)
+        self._left = self._gap()
         self._strikes = Counter[str]()
         self._recent: deque[tuple[str, float]] = deque(maxlen=64)
         self._losses: deque[tuple[int, float]] = deque(maxlen=_PROGRESS_ROUNDS)  # at the start of each round
+
+    def _gap(self) -> int:
+        """Near the mean: a fault then waits about half as long for a probe as if each microbatch had its own chance."""
+        return random.randint(self._mean_gap // 2, 3 * self._mean_gap // 2)
 
     def note(self, round_: int, loss: float) -> None:
         if not self._losses or self._losses[-1][0] != round_:
@@ -37,7 +42,11 @@ class Probes:
         if len(own) == _OWN_LOSSES and len(others) > _OWN_LOSSES and min(own) > max(others):
             self._recent.clear()
             return True
-        return peer in self._strikes or random.random() < self._chance
+        self._left -= 1
+        if self._left == 0:
+            self._left = self._gap()
+            return True
+        return peer in self._strikes
 
     def _loss_margin(self, loss: float) -> float:
         """Replicas' weights differ within a round, and a slow one's loss lags by as much as the run has gained."""

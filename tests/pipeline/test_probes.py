@@ -66,6 +66,15 @@ def test_only_failures_in_a_row_count_and_each_brings_the_next_probe_forward():
     assert made.record(given, "b", 1)
 
 
+@pytest.mark.parametrize("cuts", [1, 3])
+def test_probes_come_at_uneven_gaps_that_are_never_long(cuts):
+    random.seed(0)
+    made = Probes(cuts)
+    gaps = np.diff(np.flatnonzero([True, *(made.is_due("a", 2) for _ in range(30_000 * cuts))])) / cuts
+    assert gaps.mean() == pytest.approx(70, rel=0.05)
+    assert 35 <= gaps.min() < 40 and 100 < gaps.max() <= 105
+
+
 @pytest.mark.parametrize(("excess", "least", "most"), [(0, 0.01, 0.03), (0.5, 0.05, 1)])
 def test_routes_whose_losses_stand_out_are_probed_sooner(excess, least, most):
     random.seed(0)
