@@ -209,10 +209,10 @@ class Leader:
 
     async def _ask_for_slice(self, owner: str, plan: Plan) -> Reduced | None:
         """None from an owner that is gone, refuses, makes no progress, or does not sign."""
-        progress, advanced, reminder = -1, aio.now(), plan.reminder
+        progress, advanced, reminder = -1, aio.now(), None
         while aio.now() - advanced < self._board.view.limits.progress:
             try:
-                reply = await self._poll(owner, plan, reminder if progress >= 0 else None)
+                reply = await self._poll(owner, plan, reminder)
             except CallFailed as error:
                 log.debug("stage %d: no slice: %s", self._stage, error)
                 return None
@@ -221,6 +221,7 @@ class Leader:
                 return reply if fits and statements.is_signed_slice(self._context.notary, plan, made) else None
             if reply.is_final:
                 return reply
+            reminder = reminder or plan.reminder
             if reply.progress > progress:
                 progress, advanced = reply.progress, aio.now()
                 self._advances += 1
