@@ -21,7 +21,7 @@ from swarm_node.data.packing import marked_chats, pack, padded
 from swarm_node.data.report import Report, show_row
 from swarm_node.data.stream import start_token, token_stream
 from swarm_node.data.template import Template
-from swarm_node.data.tokenizer import BYTES, tokenizer_name, vocabulary_size
+from swarm_node.data.tokenizer import BYTES, token_bytes, tokenizer_name, vocabulary_size
 from swarm_node.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -86,8 +86,7 @@ def _write_text(
             report.documents += piece.ends_document
             yield piece
 
-    size = vocabulary_size(tokenizer)
-    width: Literal[1, 2, 4] = 1 if size <= 1 << 8 else 2 if size <= 1 << 16 else 4
+    width = token_bytes(vocabulary_size(tokenizer))
     for tokens in token_stream(counting(), tokenizer, is_bytes=tokenizer_name(config) == BYTES):
         file.write(tokens.astype(f"<u{width}").tobytes())
         report.counted = report.tokens = report.tokens + tokens.size

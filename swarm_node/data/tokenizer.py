@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -40,6 +40,11 @@ def load_tokenizer(config: RunConfig) -> Any:
 def vocabulary_size(tokenizer: Any) -> int:
     """By its highest id, since ids may have gaps."""
     return max(tokenizer.get_vocab().values()) + 1
+
+
+def token_bytes(vocabulary: int) -> Literal[1, 2, 4]:
+    """What a token of plain text takes in a shard."""
+    return 1 if vocabulary <= 1 << 8 else 2 if vocabulary <= 1 << 16 else 4
 
 
 def _load(config: RunConfig, name: str) -> Any:

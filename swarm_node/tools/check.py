@@ -9,7 +9,7 @@ from swarm_node import placement
 from swarm_node.config.advice import advise
 from swarm_node.config.run import Run
 from swarm_node.config.schema import Precision, RunConfig
-from swarm_node.data.tokenizer import load_tokenizer, vocabulary_size
+from swarm_node.data.tokenizer import load_tokenizer, token_bytes, vocabulary_size
 from swarm_node.model.describe import outline_model
 from swarm_node.model.memory import Load, MemoryPlanner
 from swarm_node.model.weights import comes_from_hub
@@ -265,10 +265,6 @@ def _total_tokens(run: Run) -> int | None:
     return None if run.config.training.epochs else run.config.training.total_tokens
 
 
-def _token_bytes(run: Run) -> int:
-    return 2 if run.model.vocab_size <= 1 << 16 else 4
-
-
 def _seed_disk(run: Run, serves_weights: bool, outlook: Forecast | None) -> int:
     config, stages, tokens = run.config, run.model.stages, _total_tokens(run) or 0
     # One more state than it keeps, as the oldest goes only once the newest is whole.
@@ -276,7 +272,7 @@ def _seed_disk(run: Run, serves_weights: bool, outlook: Forecast | None) -> int:
     if every := config.checkpoints.milestone_rounds:
         count += tokens // int(outlook.round_tokens if outlook else config.diloco.tokens_per_round) // every
     states = count * _STATE_BYTES * sum(stage.size for stage in stages)
-    data = 0 if config.data.prepared else tokens * _token_bytes(run)
+    data = 0 if config.data.prepared else tokens * token_bytes(run.model.vocab_size)
     weights = _PRETRAINED_BYTES * sum(stage.frozen or stage.size for stage in stages) if serves_weights else 0
     return states + RECENT_DELTAS * sum(delta_bytes(run)) + data + weights
 
@@ -337,6 +333,7 @@ def _with_forecast(report: Report, run: Run, fleet: Fleet, hosts: list[Host], ou
     rate, total = outlook.tokens_per_second, _total_tokens(run)
     waits = [_join_seconds(run, fleet, host, outlook) for host in set(hosts)]
     seed_download = report.delta_bytes * rate / outlook.round_tokens
+    seed_upload = 0 if run.config.data.prepared else rate * token_bytes(run.model.vocab_size)
     warnings = list(report.warnings)
     if len(hosts) < run.config.training.min_peers:
         warnings.append(f"Training does not start with {len(hosts)} peers. Lower training.min_peers.")
@@ -362,7 +359,7 @@ def _with_forecast(report: Report, run: Run, fleet: Fleet, hosts: list[Host], ou
         round_seconds=outlook.round_tokens / rate,
         join_seconds=None if None in waits else max(wait for wait in waits if wait is not None),
         seed_download_bytes_per_day=int(seed_download * _DAY),
-        seed_upload_bytes_per_day=0 if run.config.data.prepared else int(rate * _token_bytes(run) * _DAY),
+        seed_upload_bytes_per_day=int(seed_upload * _DAY),
         relayed_bytes_per_day=int(outlook.between_peers * _DAY),
         warnings=warnings,
     )

@@ -124,7 +124,7 @@ def test_days_the_wait_and_the_seeds_needs():
     report = plan_run(run, Fleet((8, 8)))
     assert report.covers and report.days == pytest.approx(1, rel=1e-3) and not report.warnings
     assert report.join_seconds == pytest.approx(24e6 / 12.5e6, rel=1e-3)
-    assert report.seed_disk_bytes == 4 * 24e6 + 8 * 6e6 + 2 * 864e6  # states, deltas, data
+    assert report.seed_disk_bytes == 4 * 24e6 + 8 * 6e6 + 864e6  # states, deltas, and data at a byte a token
     config = run.config.model_copy(update={"checkpoints": CheckpointConfig(milestone_rounds=10)})
     with_milestones = plan_run(run.model_copy(update={"config": config}), Fleet((8, 8)))
     assert with_milestones.seed_disk_bytes == report.seed_disk_bytes + 8 * 24e6
