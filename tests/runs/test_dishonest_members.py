@@ -13,6 +13,7 @@ from tests.swarm import Swarm, layers
 WHOLE_MODEL = ["0:2"] * 5
 PIPELINE = ["0:1", "0:1", "1:2", "1:2", "1:2"]
 FAULTS = {
+    None: WHOLE_MODEL,  # the control for the faults whose member goes on training
     "invent_a_history": WHOLE_MODEL,
     "take_others_credit": WHOLE_MODEL,
     "falsify_slices": WHOLE_MODEL,
@@ -87,18 +88,9 @@ def clean_loss(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_an_honest_fifth_member_is_not_named(tmp_path, clean_loss):
-    """Its loss is the control for the faults whose member goes on training."""
-    loss, clean = train(tmp_path, WHOLE_MODEL), clean_loss(WHOLE_MODEL)
-    print(f"\nno fault: {loss:.4f} against {clean:.4f}, {loss / clean - 1:+.1%}")
-    assert loss < 1.06 * clean
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_run_finishes_unspoilt_and_names_the_member(tmp_path, clean_loss, fault):
+def test_the_run_finishes_unspoilt_and_names_only_a_dishonest_member(tmp_path, clean_loss, fault):
     loss, clean = train(tmp_path, FAULTS[fault], fault), clean_loss(FAULTS[fault])
-    print(f"\n{fault}: {loss:.4f} against {clean:.4f}, {loss / clean - 1:+.1%}")
-    # The aim is 2%, which so short a run cannot show: a member that does no harm at all has cost it 3 to 4%.
+    print(f"\n{fault or 'no fault'}: {loss:.4f} against {clean:.4f}, {loss / clean - 1:+.1%}")
+    # The aim is 2%, which so short a run cannot show: repeats differ by 1 to 3 points, and the control costs 2.
     assert loss < 1.06 * clean
