@@ -73,7 +73,7 @@ def measure(with_checks: bool) -> list[float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.checks", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--out", type=Path, default=report.RESULTS / "checks.json")
     arguments = parser.parse_args()
     samples: dict[str, list[list[float]]] = {side: [] for side in SIDES}
