@@ -70,7 +70,9 @@ class Feeder:
         wanted = promised < self._config.training.total_tokens and not self._board.local.leaving
         window = 1 if self._health.diverged else self._worker.window()
         sound = view.obstacle is None and self._health.may_try(commit.hash, aio.now())
-        return wanted and sound and self._under_way < window
+        # Work that piled up meanwhile would come back as one huge delta when the complaints lapse.
+        is_admitted = self._board.me not in view.shut_out
+        return wanted and sound and is_admitted and self._under_way < window
 
     async def _keep_explaining(self) -> None:
         """Others may see no obstacle where we do, as when only we cannot reach the next stage."""

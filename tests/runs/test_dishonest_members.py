@@ -25,6 +25,11 @@ FAULTS = {
 }
 
 
+def has_stopped_training(peer):
+    records = peer.stats()
+    return any(r["tokens"] == records[-1]["tokens"] and r["round"] + 2 <= records[-1]["round"] for r in records)
+
+
 def test_a_false_slice_is_proved_to_everyone(swarm):
     swarm.seed(layers(2) | {"model.stages": 1, "training.min_peers": 3})
     honest = [swarm.peer("0:2") for _ in range(2)]
@@ -34,6 +39,8 @@ def test_a_false_slice_is_proved_to_everyone(swarm):
         assert [(s["peer"], s["shut_out"]) for s in status["suspects"]] == [(member.id, True)]
         assert "is shut out: it signed for a slice" in "".join(status["warnings"])
     swarm.contributing(*honest)
+    # It would train for nothing, and come back with all those rounds in one delta.
+    swarm.until(partial(has_stopped_training, member), "stop of the member that is shut out")
 
 
 def give_the_fifth_peer_the_lowest_id(folder):
@@ -51,18 +58,21 @@ def train(folder, spans, fault=None):
         steady = {"training.optimizer": "muon", "training.in_flight": 1, "training.microbatch_size": 8}
         sizes = {"model.stages": len(set(spans)), "training.total_tokens": 768_000, "diloco.tokens_per_round": 19_200}
         swarm.seed(MEDIUM | steady | sizes | {"training.min_peers": len(spans)})
-        honest, named = [swarm.peer(blocks, hook=partial(behave, 1)) for blocks in spans[:4]], set()
+        honest, named = [swarm.peer(blocks, hook=partial(behave, 1)) for blocks in spans[:4]], {}
         # In so short a run a fifth replica at full speed costs 3% by itself, since it makes the joint batch larger.
         slowness = 4 if spans == WHOLE_MODEL else 1
         fifth = [swarm.peer(blocks, hook=partial(behave, slowness, fault)) for blocks in spans[4:]]
 
         def is_finished(status):
-            named.update(suspect["peer"] for suspect in status["suspects"])
+            for suspect in status["suspects"]:
+                named.setdefault(suspect["peer"], status["round"])
             return status["state"] == "finished"
 
         swarm.status(is_finished, "finish", seconds=900)
         assert [peer.wait() for peer in honest] == [0] * 4
-        assert named == {member.id for member in fifth if fault}
+        assert named.keys() == {member.id for member in fifth if fault}
+        if fault:
+            print(f"\n{fault} was named in round {named[fifth[0].id]}")
         return final_loss(swarm)
 
 
