@@ -12,8 +12,11 @@ FAULTS = ["nan", "large", "flipped", "boastful"]
 
 
 def is_avoided(swarm, peer):
+    """The third flag costs it its slice. It may shut the peer out too, and then no fourth one follows."""
     commit = swarm.organiser.store().best(0)
-    return commit and peer in commit.header.flagged and peer not in {part.owner for part in commit.header.slices}
+    is_shut_out = any(suspect["peer"] == peer and suspect["shut_out"] for suspect in swarm.status()["suspects"])
+    owners = {part.owner for part in commit.header.slices}
+    return (is_shut_out or peer in commit.header.flagged) and peer not in owners
 
 
 @pytest.mark.slow
