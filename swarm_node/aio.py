@@ -10,6 +10,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_CANCEL_AGAIN_SECONDS = 10
+_tidying: set["asyncio.Task[Any] | None"] = set()  # inside `cancel`; interrupted, they would skip the rest of a finally
+
 
 def now() -> float:
     """The loop's clock: monotonic, and virtual in simulations."""
@@ -93,10 +96,24 @@ class Tasks:
 
 
 async def cancel(tasks: Iterable["asyncio.Future[Any]"]) -> None:
-    pending = list(tasks)
-    for task in pending:
-        task.cancel()
-    await asyncio.gather(*pending, return_exceptions=True)
+    """Again and again, since `wait_for` and `gather` drop a cancellation that meets their result or an error."""
+    pending, me, loop = list(tasks), asyncio.current_task(), asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def ask(spared: Collection[object]) -> None:
+        nonlocal timer
+        for task in pending:
+            if task not in spared:
+                task.cancel()
+        timer = loop.call_later(_CANCEL_AGAIN_SECONDS, ask, _tidying)
+
+    ask(())
+    _tidying.add(me)
+    try:
+        await asyncio.gather(*pending, return_exceptions=True)
+    finally:
+        _tidying.discard(me)
+        timer.cancel()
 
 
 async def first(*works: Awaitable[T]) -> T:
